@@ -1,0 +1,1 @@
+"""What the pipelines share: the trainer, sharding, storage, layers and evaluation."""

@@ -1,0 +1,39 @@
+"""Row-wise operations on batches. Every example has its own key, so batch size and device count change nothing."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+
+def per_row(values: ArrayLike, like: Array) -> Array:
+    """A scalar or [B] → a shape that broadcasts against `like` [B, ...]."""
+    return jnp.reshape(values, (-1,) + (1,) * (like.ndim - 1))
+
+
+def row_mean(x: Array) -> Array:
+    return x.mean(tuple(range(1, x.ndim)))
+
+
+def row_keys(key: Array, indices: ArrayLike) -> Array:
+    """One key for each of `indices` [B]."""
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.asarray(indices))
+
+
+def fold_rows(keys: Array, data: ArrayLike) -> Array:
+    """Keys [B] for the draw numbered `data`."""
+    return jax.vmap(jax.random.fold_in, (0, None))(keys, data)
+
+
+def split_rows(keys: Array, count: int) -> Array:
+    """Keys [B] → [count, B]."""
+    return jax.vmap(lambda key: jax.random.split(key, count), out_axes=1)(keys)
+
+
+def normal_rows(keys: Array, shape: tuple[int, ...] = ()) -> Array:
+    """Standard normal noise [B, *shape]."""
+    return jax.vmap(lambda key: jax.random.normal(key, shape))(keys)
+
+
+def uniform_rows(keys: Array, shape: tuple[int, ...] = ()) -> Array:
+    return jax.vmap(lambda key: jax.random.uniform(key, shape))(keys)

@@ -1,0 +1,19 @@
+"""The one exception that reaches users without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """A mistake that the user can fix. Its message is one line with the cause and the fix."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
+    names = sorted(known)
+    guess = "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(name, names, n=1))
+    return UserError(f"Unknown {kind} {name!r}.{guess} Known: {', '.join(names)}.")
