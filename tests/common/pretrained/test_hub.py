@@ -1,0 +1,38 @@
+import huggingface_hub
+import pytest
+
+from common.errors import UserError
+from common.pretrained import hub
+
+
+def test_a_folder_gives_its_own_file_or_names_the_missing_one(tmp_path):
+    (tmp_path / "config.json").write_text('{"a": 1}')
+    assert hub.read_config(str(tmp_path)) == {"a": 1}
+    with pytest.raises(UserError, match="no model.safetensors in"):
+        hub.fetch(str(tmp_path), "model.safetensors")
+
+
+def test_a_damaged_config_is_named(tmp_path):
+    (tmp_path / "config.json").write_text('{"a"')
+    with pytest.raises(UserError, match="config.json is not JSON"):
+        hub.read_config(str(tmp_path))
+
+
+@pytest.mark.parametrize("path", ["models/vea", "./vea", "../vea", "/no/vea", "~/vea", "a/b/c", "vea"])
+def test_a_mistyped_path_is_not_taken_for_a_hub_name(path, tmp_path, monkeypatch):
+    (tmp_path / "models").mkdir()
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UserError, match="There is no folder"):
+        hub.fetch(path, "config.json")
+
+
+def test_offline_a_downloaded_file_is_found_and_another_is_refused_in_one_line(monkeypatch):
+    def unreachable(*args, **kwargs):
+        raise ConnectionError("no\nnetwork")
+
+    hub.fetch("facebook/dinov2-small", "config.json")
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", unreachable)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *args: pytest.fail("This would keep retrying."))
+    assert hub.read_config("facebook/dinov2-small")["hidden_size"] == 384
+    with pytest.raises(UserError, match=r"\ACannot get config.json of nobody/nothing .*connection.*\Z"):
+        hub.fetch("nobody/nothing", "config.json")
