@@ -59,7 +59,8 @@ class Dinov2:
 
     def image_features(self, params: Params, images: Array) -> Array:
         """[B, width]: the class token at 224 px."""
-        return self._tokens(params, images, (224 // self.patch, 224 // self.patch), jnp.float32)[:, 0]
+        with jax.default_matmul_precision("float32"):  # so that a score is the same on every kind of device
+            return self._tokens(params, images, (224 // self.patch, 224 // self.patch), jnp.float32)[:, 0]
 
     def _tokens(self, params: Params, images: Array, grid: tuple[int, int], dtype: DTypeLike) -> Array:
         batch, _, _, channels = images.shape

@@ -1,0 +1,19 @@
+"""The layers that both autoencoders are built from."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from common.layers import zeros
+
+
+def conv(inputs: int, outputs: int, size: int = 3, **options: Any) -> nnx.Conv:
+    """Padded as in PyTorch, which "SAME" is not at stride 2. Its weights are always loaded, so never drawn."""
+    settings: dict[str, Any] = {"padding": size // 2, "kernel_init": zeros, **options}
+    return nnx.Conv(inputs, outputs, (size, size), **settings)
+
+
+def upsample(x: Array) -> Array:
+    return jnp.repeat(jnp.repeat(x, 2, axis=1), 2, axis=2)

@@ -1,0 +1,100 @@
+"""Text encoders, run by `transformers` in PyTorch because each caption is encoded only once."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from common.errors import UserError, require
+from common.pretrained import hub
+
+_KNOWN_WIDTHS = {"google/gemma-3-1b-it": 1152}  # gated on the Hub, even its config
+_CAPTIONS_AT_ONCE = 32
+_one_caller = threading.Lock()  # models and tokenizers are shared, and both hold state during a call
+
+
+@dataclasses.dataclass(frozen=True)
+class TextEncoder:
+    name: str
+    length: int
+    width: int
+
+    def encode(self, captions: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """The last hidden states, float32 [N, length, width], and bool [N, length], false on the padding."""
+        features = np.empty((len(captions), self.length, self.width), np.float32)
+        mask = np.empty((len(captions), self.length), bool)
+        with _one_caller:
+            for start in range(0, len(captions), _CAPTIONS_AT_ONCE):
+                rows = slice(start, start + _CAPTIONS_AT_ONCE)
+                features[rows], mask[rows] = self._encode_batch(list(captions[rows]))
+        return features, mask
+
+    def _encode_batch(self, captions: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        tokenizer, model = _load(self.name)
+        tokens = tokenizer(captions, padding="max_length", max_length=self.length, truncation=True, return_tensors="pt")
+        ids, mask = tokens.input_ids.to(model.device), tokens.attention_mask.to(model.device)
+        mask[:, 0] = 1  # some tokenizers give no token at all for the empty caption
+        with _padding_as_in_flash_attention(model, mask):
+            states = model(input_ids=ids, attention_mask=mask).last_hidden_state
+        return states.float().cpu().numpy(), mask.bool().cpu().numpy()
+
+
+@contextlib.contextmanager
+def _padding_as_in_flash_attention(model: Any, mask: Any) -> Iterator[None]:
+    """Makes Gemma's attention give zeros at the padding.
+
+    The official TiM code runs Gemma with FlashAttention, which does so, whereas PyTorch's attention lets the padding
+    read the caption. The released model attends to the padding, so the difference would reach its images.
+    """
+    with contextlib.ExitStack() as hooks:
+        for name, layer in model.named_modules():
+            if model.config.model_type.startswith("gemma") and name.endswith("self_attn.o_proj"):
+                hooks.enter_context(layer.register_forward_pre_hook(lambda _, inputs: inputs[0] * mask[..., None]))
+        yield
+
+
+@functools.cache
+def _load(name: str) -> tuple[Any, Any]:
+    try:
+        import torch
+        import transformers
+    except ImportError:
+        raise UserError("Encoding text needs the `text` extra: pip install 'anystep[text]'.") from None
+    hub.fetch(name, "config.json")  # fails sooner than transformers does, and says why
+    source, cuda = os.path.expanduser(name), torch.cuda.is_available()
+    try:
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+        # This class leaves a decoder's weights unread, but does not know every model.
+        encoder_only = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
+        loader = transformers.AutoModelForTextEncoding if encoder_only else transformers.AutoModel
+        model = loader.from_pretrained(source, dtype=torch.bfloat16 if cuda else torch.float32)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, padding_side="right", trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"Cannot load {name} ({reason}). Name a whole model, with its tokenizer.") from None
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    if config.is_encoder_decoder and not encoder_only:
+        model = model.get_encoder()
+    return tokenizer, model.requires_grad_(False).to("cuda" if cuda else "cpu")
+
+
+def _width(name: str) -> int:
+    config = hub.read_config(name)
+    config = config.get("text_config", config)
+    for key in ("hidden_size", "d_model", "n_embd", "dim"):
+        if key in config:
+            return config[key]
+    raise UserError(f"The config.json of {name} has no hidden_size. Name a text model in transformers' format.")
+
+
+def text_encoder(name: str, length: int = 256) -> TextEncoder:
+    require(length >= 2, f"A text encoder's length must be at least 2 tokens, not {length}.")
+    return TextEncoder(name, length, _KNOWN_WIDTHS.get(name) or _width(name))
+
+
+TEXT_ENCODERS: dict[str, Callable[..., TextEncoder | None]] = {"none": lambda: None, "transformers": text_encoder}
