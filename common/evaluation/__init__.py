@@ -1,0 +1,1 @@
+"""Scores for sets of images, and tables and plots over runs."""

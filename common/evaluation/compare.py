@@ -1,0 +1,165 @@
+"""One table and one plot over runs."""
+
+import collections
+import contextlib
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from etils import epath
+
+from common.errors import require
+from common.evaluation.plots import Series, line_plot
+from common.evaluation.tables import Row, column_names, markdown_table, number, write_csv
+from common.workdir import read_run
+
+SIGNATURE = "<!-- Written by anystep compare, which replaces this file, comparison.csv and comparison.png. -->"
+SCORES = ("frechet", "fid", "sfid", "inception_score", "kid", "precision", "recall", "afd", "mse", "psnr", "ssim")
+MEASURED = (*SCORES, "loss", "images_per_second")
+SEEDS = ("config.seed", "protocol.seed")
+
+
+class _Run(NamedTuple):
+    name: str
+    settings: Row  # `config.*` and, if it was evaluated, `protocol.*`
+    evaluations: list[Row]  # one for each number of sampling steps
+    losses: dict[int, float]
+    images_per_second: float | None
+
+
+def compare(workdirs: Sequence[str], out: epath.PathLike) -> list[Row]:
+    """Writes comparison.md, .csv and .png under `out`, and returns a row for each run and number of sampling steps."""
+    require(workdirs and all(workdirs), "Name the runs to compare, as in --workdirs=A,B,C.")
+    paths = list(dict.fromkeys(str(epath.Path(workdir)) for workdir in workdirs))
+    parent = os.path.commonprefix([path[: path.rfind("/") + 1] for path in paths]).rpartition("/")[0]
+    runs = [_read(epath.Path(path), path.removeprefix(f"{parent}/")) for path in paths]
+    protocols = [_section(run.settings, "protocol.") for run in runs if run.evaluations]
+    differing = _differing([_section(run.settings, "config.") for run in runs]) + _differing(protocols)
+    rows = [row for run in runs for row in _rows(run, differing)]
+
+    parts = [SIGNATURE, "# Comparison", markdown_table(rows)]
+    if set(_differing(protocols)) - set(SEEDS):
+        parts.append("**These scores were made under different protocols.** The `protocol.*` columns say how.")
+    if summary := summarise_seeds(rows):
+        parts += ["## Mean ± standard deviation over seeds", markdown_table(summary)]
+    if protocols:
+        shared = [{"field": name, "value": str(value)} for name, value in protocols[0].items() if name not in differing]
+        parts += ["## Shared by all scores", markdown_table(shared)]
+    if warned := [run for run in runs if run.evaluations and "warning" in run.evaluations[0]]:
+        warnings = [{"run": run.name, "warning": run.evaluations[0]["warning"]} for run in warned]
+        parts += ["## Warnings", markdown_table(warnings)]
+
+    markdown, csv, png = _claim(epath.Path(out))
+    markdown.write_text("\n\n".join([*parts, "![Comparison](comparison.png)\n"]))  # first: it vouches for the others
+    write_csv(rows, csv)
+    if protocols:
+        series = _quality_curves([run for run in runs if run.evaluations], differing)
+        y_label = "FID" if all("fid" in row for run in runs for row in run.evaluations) else "Fréchet distance"
+        line_plot(png, series, x_label="Sampling steps (network calls)", y_label=y_label, log_x=True, log_y=True)
+    else:
+        series = {run.name: (list(run.losses), list(run.losses.values())) for run in runs}
+        line_plot(png, series, x_label="Training step", y_label="Loss", log_y=True)
+    return rows
+
+
+def summarise_seeds(rows: Sequence[Row]) -> list[Row]:
+    """`mean ± standard deviation` for each group of `compare`'s rows that differ only in their seeds."""
+    groups = collections.defaultdict(list)
+    for row in rows:
+        groups[repr(_without(row, "run", *SEEDS, *MEASURED))].append(row)
+    summary = []
+    for group in groups.values():
+        if (seeds := len({row.get("config.seed") for row in group})) > 1:
+            line = _without(group[0], "run", *SEEDS, *MEASURED) | {"seeds": seeds}
+            for name in MEASURED:
+                if None not in (values := [row.get(name) for row in group]):
+                    measured = np.array(values, float)
+                    line[name] = f"{number(measured.mean())} ± {measured.std(ddof=1):.2g}"
+            summary.append(line)
+    return summary
+
+
+def _read(path: epath.Path, name: str) -> _Run:
+    settings = _flatten(read_run(path).config.to_dict(), "config.")
+    log = _read_lines(path / "metrics.jsonl")
+    losses = {line["step"]: line["loss"] for line in log if "loss" in line}  # a resumed run's lines win
+    speeds = [line["images_per_second"] for line in log if line.get("images_per_second")]
+    evaluations = {}
+    if lines := _read_lines(path / "evaluations.jsonl"):
+        protocol = max(reversed(lines), key=lambda line: line["protocol"].get("checkpoint_step") or 0)["protocol"]
+        evaluations = {line["steps"]: line for line in lines if line["protocol"] == protocol}
+        settings |= _flatten(protocol, "protocol.")
+    in_order = [evaluations[steps] for steps in sorted(evaluations)]
+    return _Run(name, settings, in_order, dict(sorted(losses.items())), float(np.median(speeds)) if speeds else None)
+
+
+def _read_lines(path: epath.Path) -> list[Row]:
+    lines = []
+    for text in path.read_text().splitlines() if path.exists() else []:
+        with contextlib.suppress(json.JSONDecodeError):  # a run that was killed while it wrote
+            lines.append(json.loads(text))
+    return lines
+
+
+def _rows(run: _Run, differing: Sequence[str]) -> Iterable[Row]:
+    last_step = max(run.losses, default=None)
+    for evaluation in run.evaluations or [{}]:
+        yield {
+            "run": run.name,
+            **{name: run.settings.get(name) for name in differing},
+            **{name: evaluation[name] for name in ("steps", *SCORES) if name in evaluation},
+            "trained_steps": last_step,
+            "loss": None if last_step is None else run.losses[last_step],
+            "images_per_second": run.images_per_second,
+        }
+
+
+def _quality_curves(runs: Sequence[_Run], differing: Sequence[str]) -> Series:
+    """A curve for each group of runs that differ only in their seeds, named by what sets it apart."""
+    groups = collections.defaultdict(list)
+    for run in runs:
+        groups[tuple(f"{name}={run.settings.get(name)}" for name in differing if name not in SEEDS)].append(run)
+    series = {}
+    for settings, group in groups.items():
+        fields = ", ".join(text.removeprefix("config.") for text in settings if text.startswith("config."))
+        protocol = [text for text in settings if text.startswith("protocol.")]
+        label = ", ".join([fields if 0 < len(fields) <= 80 else group[0].name, *protocol])
+        distances = collections.defaultdict(list)
+        for evaluation in (evaluation for run in group for evaluation in run.evaluations):
+            distances[evaluation["steps"]].append(evaluation["frechet"])
+        steps = sorted(distances)
+        label += f" (mean of {len(group)})" if len(group) > 1 else ""
+        series[label] = steps, [float(np.mean(distances[count])) for count in steps]
+    return series
+
+
+def _claim(out: epath.Path) -> list[epath.Path]:
+    """The three output paths, unless something else wrote there."""
+    require(out.is_dir() or not out.exists(), f"{out} is a file. Give --out a folder.")
+    paths = [out / f"comparison.{suffix}" for suffix in ("md", "csv", "png")]
+    ours = paths[0].exists() and not paths[0].is_dir() and paths[0].read_bytes().startswith(SIGNATURE.encode())
+    for path in paths:
+        require(ours or not path.exists(), f"{path} was not written by compare. Move it, or give another --out.")
+    out.mkdir(parents=True, exist_ok=True)
+    return paths
+
+
+def _flatten(fields: Mapping[str, Any], prefix: str) -> Row:
+    flat: Row = {}
+    for name, value in fields.items():
+        flat |= _flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
+    return flat
+
+
+def _differing(rows: Sequence[Row]) -> list[str]:
+    return [name for name in column_names(rows) if any(row.get(name) != rows[0].get(name) for row in rows)]
+
+
+def _section(row: Row, prefix: str) -> Row:
+    return {name: value for name, value in row.items() if name.startswith(prefix)}
+
+
+def _without(row: Row, *names: str) -> Row:
+    return {name: value for name, value in row.items() if name not in names}

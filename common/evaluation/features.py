@@ -1,0 +1,112 @@
+"""The networks whose features are compared. A new one is a function and an entry in `FEATURES`."""
+
+import dataclasses
+import functools
+import hashlib
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from common.data import to_float
+from common.errors import require
+from common.evaluation import inception as inception_network
+from common.evaluation.storage import Arrays
+from common.modules import Params
+from common.pretrained import dinov2 as dinov2_network
+
+MAX_PIXEL_WIDTH = 4096  # the covariance grows with its square, and the Fréchet distance's cost with its cube
+TINY_PIXEL_WIDTH = 1024
+
+T = TypeVar("T")
+Apply = Callable[[Params, Array], dict[str, Array]]  # uint8 [B, H, W, C] → `features` [B, D], and perhaps more
+
+
+@dataclasses.dataclass(frozen=True)
+class FeatureNetwork:
+    """Nothing is loaded until it is needed."""
+
+    name: str
+    resizing: str  # "none" if all images must have one shape
+    load: Callable[[], tuple[Apply, Params]]
+    device_batch: int = 32
+    max_values: float = math.inf  # in one image
+
+    @functools.cached_property
+    def _loaded(self) -> tuple[Apply, Params, Mesh]:
+        apply, params = self.load()
+        mesh = Mesh(np.array(jax.local_devices()), ("data",))
+        return jax.jit(apply), jax.device_put(params, NamedSharding(mesh, PartitionSpec())), mesh
+
+    @functools.cached_property
+    def weights_digest(self) -> str:
+        _, params, _ = self._loaded
+        digest = hashlib.sha256()
+        for leaf in jax.tree.leaves(params):
+            digest.update(np.asarray(leaf).tobytes())
+        return digest.hexdigest()[:16] if params else "none"
+
+    def embed(self, images: Iterable[np.ndarray]) -> Iterator[Arrays]:
+        """Single images → batches of outputs, in order. Short batches are padded, so a shape compiles once."""
+        apply, params, mesh = self._loaded
+        size = self.device_batch * mesh.size
+        for shape, alike in itertools.groupby(images, np.shape):
+            limit = f"The features {self.name!r} take at most {self.max_values} values an image, not {shape}."
+            require(math.prod(shape) <= self.max_values, f"{limit} Use --features=inception or --features=dinov2.")
+            for chunk in chunks(alike, size):
+                padded = np.zeros((size, *shape), np.uint8)
+                padded[: len(chunk)] = chunk
+                with jax.set_mesh(mesh), jax.default_matmul_precision("highest"):  # the same score on any device
+                    outputs = apply(params, jax.device_put(padded, NamedSharding(mesh, PartitionSpec("data"))))
+                yield {name: np.asarray(output)[: len(chunk)] for name, output in outputs.items()}
+
+
+def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    remaining = iter(items)
+    while chunk := list(itertools.islice(remaining, size)):
+        yield chunk
+
+
+def pixels() -> FeatureNetwork:
+    """The image itself, in [−1, 1]."""
+
+    def apply(_: Params, images: Array) -> dict[str, Array]:
+        return {"features": to_float(images).reshape(len(images), -1)}
+
+    return FeatureNetwork("pixels", "none", lambda: (apply, {}), device_batch=256, max_values=MAX_PIXEL_WIDTH)
+
+
+def inception(weights: str = "") -> FeatureNetwork:
+    """FID's network. Without `weights`, the public file is downloaded once."""
+
+    def load() -> tuple[Apply, Params]:
+        blueprint, params = inception_network.load(weights)
+        return lambda params, images: blueprint.bind(params)(images), params
+
+    return FeatureNetwork("inception", "TensorFlow 1 bilinear to 299 px", load)
+
+
+def dinov2(name: str = "facebook/dinov2-base") -> FeatureNetwork:
+    """`name` is a Hugging Face model or a folder."""
+
+    def load() -> tuple[Apply, Params]:
+        encoder = dinov2_network.dinov2(name)
+
+        def apply(params: Params, images: Array) -> dict[str, Array]:
+            return {"features": encoder.image_features(params, to_float(images))}
+
+        return apply, encoder.load()
+
+    return FeatureNetwork(f"dinov2({name!r})", "antialiased bicubic to 224 px", load)
+
+
+FEATURES: dict[str, Callable[..., FeatureNetwork]] = {"pixels": pixels, "inception": inception, "dinov2": dinov2}
+
+
+def default_features(height: int, width: int, channels: int) -> str:
+    return "pixels" if height * width * channels <= TINY_PIXEL_WIDTH else "inception"

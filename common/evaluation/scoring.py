@@ -1,0 +1,157 @@
+"""Scores a stream of images against a reference set, and says how the score was made."""
+
+import collections
+import functools
+import hashlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from common.cache import cache_dir
+from common.choices import choose
+from common.data import Batch, to_float
+from common.errors import require
+from common.evaluation import metrics
+from common.evaluation.features import FEATURES, chunks
+from common.evaluation.image_sets import ImageSet, read_npz
+from common.evaluation.storage import Arrays, cached_arrays
+
+__all__ = ["ImageSet", "Scorer", "read_npz"]
+
+PROTOCOL_VERSION = 1  # raise it with any change that moves a score or alters the cache's contents
+MAX_REFERENCE_POINTS = 50_000  # for KID, precision and recall; the Fréchet distance uses every image
+GAUSSIANS = {"features": ("mu", "sigma"), "spatial": ("mu_s", "sigma_s")}  # output → its names in ADM's files
+
+
+class Scorer:
+    """Making one only checks the choice of `features`. The reference is read at the first score, or from the cache."""
+
+    def __init__(self, features: str, reference: ImageSet):
+        self.network = choose(FEATURES, features, "features")
+        self.reference = reference
+
+    def score(self, batches: Iterable[Batch]) -> dict[str, Any]:
+        """Batches hold uint8 `image`, and optionally `source_id` (for AFD) and uint8 `target` (for MSE, PSNR, SSIM)."""
+        reference = self._reference  # first, so that a bad one costs no sampling
+        rows: dict[str, list[np.ndarray]] = collections.defaultdict(list)
+        moments: dict[str, metrics.Moments] = {}
+        shapes = set(map(tuple, reference["shapes"].tolist()))
+        for outputs in self._embed(_noting_pairs(batches, rows), "The samples", moments, shapes):
+            for name in outputs.keys() - {"spatial"}:
+                rows[name].append(outputs[name])
+        columns = {name: np.concatenate(rows.pop(name)) for name in list(rows)}
+        count, width = columns["features"].shape
+        require(all(len(column) == count for column in columns.values()), "Give source_id and target for all or none.")
+
+        distances = {
+            name: metrics.frechet(moments[name], reference[f"{name}_mean"], reference[f"{name}_root"])
+            for name in moments
+        }
+        scores: dict[str, Any] = {"frechet": distances["features"]}
+        if self.network.name == "inception":
+            inception_score = metrics.inception_score(columns["logits"])
+            scores |= {"fid": distances["features"], "sfid": distances["spatial"], "inception_score": inception_score}
+        reference_cloud = metrics.Cloud(*(reference[name] for name in metrics.Cloud._fields))
+        scores |= metrics.kid_precision_recall(metrics.cloud(columns["features"]), reference_cloud)
+        if "source_id" in columns and (afd := metrics.afd(columns["features"], columns["source_id"])) is not None:
+            scores["afd"] = afd
+        if "mse" in columns:
+            mse, ssim = (float(columns[name].mean(dtype=np.float64)) for name in ("mse", "ssim"))
+            scores |= {"mse": mse, "psnr": metrics.psnr(mse), "ssim": ssim}
+        scores["count"] = count
+        if (fewest := count if reference["stored"] else min(count, int(reference["count"]))) < 2 * width:
+            scores["warning"] = (
+                f"{fewest} {'samples' if fewest == count else 'reference images'} are too few for {width} features: "
+                f"the Fréchet distance is biased upwards. Use at least {2 * width}, or read KID, which is unbiased."
+            )
+        return scores | {"protocol": self._protocol(count)}
+
+    def _protocol(self, count: int) -> dict[str, Any]:
+        return {
+            "version": PROTOCOL_VERSION,
+            "features": self.network.name,
+            "feature_weights": self.network.weights_digest,
+            "resizing": self.network.resizing,
+            "count": count,
+            "reference": self.reference.description,
+            "reference_fingerprint": _digest(self.reference.fingerprint)[:16],
+            "reference_count": int(self._reference["count"]),
+            "reference_statistics": "stored" if self._reference["stored"] else "computed",
+        }
+
+    @functools.cached_property
+    def _reference(self) -> Arrays:
+        network = self.network
+        key = _digest(self.reference.fingerprint, network.name, network.weights_digest, PROTOCOL_VERSION)
+        return cached_arrays(cache_dir() / "statistics" / f"{key}.npz", self._summarise_reference)
+
+    def _summarise_reference(self) -> Arrays:
+        moments: dict[str, metrics.Moments] = {}
+        shapes: set[tuple[int, ...]] = set()
+        stored = self.reference.inception_statistics() if self.network.name == "inception" else {}
+        outputs = self._embed(self.reference.batches(), f"The reference {self.reference.description}", moments, shapes)
+        points = _reservoir((output["features"] for output in outputs), MAX_REFERENCE_POINTS)
+        summary = metrics.cloud(points)._asdict()
+        for name, own in moments.items():
+            given = set(GAUSSIANS[name]) <= stored.keys()
+            mean, covariance = (stored[key] for key in GAUSSIANS[name]) if given else (own.mean, own.covariance)
+            fits = mean.shape == own.mean.shape and covariance.shape == own.mean.shape * 2
+            require(fits, f"{self.reference.description} holds statistics that are not Inception's. Remove them.")
+            summary |= {f"{name}_mean": mean, f"{name}_root": metrics.covariance_root(covariance)}
+        facts = {"count": moments["features"].count, "shapes": sorted(shapes), "stored": {"mu", "sigma"} <= set(stored)}
+        return summary | {name: np.array(value) for name, value in facts.items()}
+
+    def _embed(
+        self, batches: Iterable[Batch], subject: str, moments: dict[str, metrics.Moments], shapes: set[tuple[int, ...]]
+    ) -> Iterator[Arrays]:
+        """The network's outputs. On the way it adds to `moments`, and to the image `shapes` seen so far."""
+
+        def images() -> Iterator[np.ndarray]:
+            for batch in batches:
+                pixels = np.asarray(batch["image"])
+                valid = pixels.dtype == np.uint8 and pixels.ndim == 4
+                require(valid, f"{subject} must be uint8 [count, height, width, channels], not {pixels.dtype}.")
+                shapes.add(pixels.shape[1:])
+                mixed = f"The features {self.network.name!r} need images of one shape, not {sorted(shapes)}."
+                require(self.network.resizing != "none" or len(shapes) == 1, f"{mixed} Resize them, or use inception.")
+                yield from pixels
+
+        for chunk in chunks(self.network.embed(images()), 16):  # updating a covariance is quicker on many rows
+            outputs = {name: np.concatenate([part[name] for part in chunk]) for name in chunk[0]}
+            require(np.isfinite(outputs["features"]).all(), "The features are not finite. Check the network's weights.")
+            for name in outputs.keys() & GAUSSIANS.keys():
+                moments.setdefault(name, metrics.Moments(outputs[name].shape[1])).add(outputs[name])
+            yield outputs
+        count = moments["features"].count if moments else 0
+        require(count > metrics.NEIGHBOURS, f"{subject}: a score needs {metrics.NEIGHBOURS + 1} images, not {count}.")
+
+
+def _noting_pairs(batches: Iterable[Batch], rows: dict[str, list[np.ndarray]]) -> Iterator[Batch]:
+    """Passes batches on, keeping in `rows` the few numbers an image that the paired metrics need."""
+    for batch in batches:
+        yield batch
+        if "source_id" in batch:
+            rows["source_id"].append(np.asarray(batch["source_id"]))
+        if "target" in batch:
+            image, target = batch["image"], batch["target"]
+            alike = (target.shape, target.dtype) == (image.shape, image.dtype)
+            require(alike, f"Targets must be uint8 {image.shape} like their images, not {target.dtype} {target.shape}.")
+            for name, metric in (("mse", metrics.mse), ("ssim", metrics.ssim)):
+                rows[name].append(np.asarray(metric(to_float(image), to_float(target))))
+
+
+def _reservoir(batches: Iterable[np.ndarray], size: int) -> np.ndarray:
+    """All rows, or a uniform choice of `size`. The first ones would not do: data sets are often sorted by class."""
+    kept: list[np.ndarray] = []
+    random = np.random.default_rng(0)
+    for index, row in enumerate(row for batch in batches for row in batch):
+        if index < size:
+            kept.append(row.copy())
+        elif (slot := random.integers(index + 1)) < size:
+            kept[slot] = row.copy()
+    return np.stack(kept)
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
