@@ -1,27 +1,175 @@
-"""Dataset → batches."""
+"""Dataset → batches, through Grain. Its elements are whole batches, so data in memory costs one gather a step."""
 
-import functools
-import itertools
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
+from typing import Any, TypeVar
 
+import grain
 import numpy as np
+from absl import logging
+
+from common.data import Batch
+from common.errors import UserError, require
+from input_pipeline.buckets import bucket_at, scaled_batch_size
+from input_pipeline.dataset import Dataset, stack, unstack
+from input_pipeline.images import CENTRE, Shape
+
+T = TypeVar("T")
+
+ENDLESS = 2**40  # steps
+_ORDER, _AUGMENTATION = 1, 2  # streams of random numbers
 
 
-@functools.lru_cache(4)
-def _order(size, seed, epoch):
-    return np.random.default_rng([seed, 0, epoch]).permutation(size)
+def _leave_the_accelerator_alone(worker: int, workers: int) -> None:
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")
 
 
-def train_batches(dataset, *, batch_size, seed, start_step=0, multiple=1, process_index=0, process_count=1, workers=-1):
-    rows = slice(process_index * batch_size // process_count, (process_index + 1) * batch_size // process_count)
-    for step in itertools.count(start_step):
-        epochs, places = np.divmod(step * batch_size + np.arange(batch_size), len(dataset))
-        indices = np.concatenate([_order(len(dataset), seed, int(e))[places[epochs == e]] for e in np.unique(epochs)])
-        flips = (np.random.default_rng([seed, 1, step]).random(batch_size) < 0.5) & dataset.flip
-        yield dataset.read(indices[rows], flips[rows])
+def _in_parallel(read: Callable[[Any], T], jobs: Sequence[Any], dataset: Dataset, workers: int) -> Iterator[T]:
+    """`read` of each job, in order."""
+    require(workers >= -1, f"data.workers must be a count, or -1 to choose one, not {workers}.")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if workers == -1:  # starting them takes seconds
+        workers = min(cores - 2, 16) if dataset.storage == "files" and cores > 4 and len(jobs) > 64 else 0
+    threads = 0 if workers or dataset.storage == "memory" else min(cores, 4)
+    results = grain.MapDataset.source(jobs).map(read).to_iter_dataset(grain.ReadOptions(threads, 2 * threads))
+    if workers:
+        options = grain.MultiprocessingOptions(workers, per_worker_buffer_size=2)
+        results = results.mp_prefetch(options, worker_init_fn=_leave_the_accelerator_alone)
+    with contextlib.closing(iter(results)) as iterator:
+        yield from iterator
 
 
-def ordered_batches(dataset, batch_size, count=None, workers=-1):
-    count = len(dataset) if count is None else min(count, len(dataset))
-    for start in range(0, count, batch_size):
-        indices = np.arange(start, min(start + batch_size, count))
-        yield dataset.read(indices, np.zeros(len(indices), bool)) | {"name": [dataset.name(i) for i in indices]}
+def _report(bad: dict[int, str], seen: set[int]) -> None:
+    for index in sorted(bad.keys() - seen):
+        seen.add(index)
+        logging.warning("%s Bad examples skipped so far: %d.", bad[index], len(seen))
+
+
+class _Epochs:
+    """0 … size − 1 over and over, in a new order each time. Only the latest order is kept."""
+
+    def __init__(self, size: int, seed: list[int]) -> None:
+        self.size, self.seed, self.latest = size, seed, (-1, np.arange(0))
+
+    def _order(self, epoch: int) -> np.ndarray:
+        if (latest := self.latest)[0] != epoch:  # read once, as threads share it
+            self.latest = latest = epoch, np.random.default_rng([*self.seed, epoch]).permutation(self.size)
+        return latest[1]
+
+    def at(self, positions: np.ndarray) -> np.ndarray:
+        epochs, within = np.divmod(positions, self.size)
+        return np.concatenate([self._order(epoch)[within[epochs == epoch]] for epoch in np.unique(epochs)])
+
+
+def _fetch_with_stand_ins(
+    dataset: Dataset, members: np.ndarray, rows: np.ndarray, shape: Shape, places: np.ndarray
+) -> tuple[Batch, dict[int, str]]:
+    """A bad example gives its row to the next good one in its bucket, which no other row or host has a say in."""
+    batch, bad = dataset.fetch(members[rows], shape, places)
+    if not bad:
+        return batch, bad
+    good, examples = iter(unstack(batch)), []
+    for row, place in zip(rows, places, strict=True):
+        if members[row] not in bad:
+            examples.append(next(good))
+            continue
+        for index in np.roll(members, -row - 1):
+            stand_in, also_bad = dataset.fetch(index[None], shape, place[None])
+            if not also_bad:
+                break
+            bad |= also_bad
+        else:
+            raise UserError(f"No image of shape {shape} can be read. {bad[members[row]]}")
+        examples += unstack(stand_in)
+    return stack(examples), bad
+
+
+def train_batches(
+    dataset: Dataset,
+    *,
+    batch_size: int,
+    seed: int,
+    start_step: int = 0,
+    multiple: int = 1,
+    process_index: int = 0,
+    process_count: int = 1,
+    workers: int = -1,
+) -> Iterator[Batch]:
+    """This process's rows of every step's batch, which depends on the seed and the step alone."""
+    require(len(dataset), "There are no examples to train on. Check data.source.")
+    require(batch_size > 0 and seed >= 0, "batch_size must be positive, and seed must not be negative.")
+    shapes, members = zip(*dataset.indices_by_shape().items(), strict=True)
+    base = (dataset.spec.height, dataset.spec.width)
+    sizes = [
+        scaled_batch_size(batch_size, base, shape, multiple) if dataset.buckets else batch_size for shape in shapes
+    ]
+    for size in sizes:
+        require(size % process_count == 0, f"{process_count} processes cannot share {size} rows. Change batch_size.")
+    steps_per_epoch = [Fraction(len(indices), size) for indices, size in zip(members, sizes, strict=True)]
+    epochs = [_Epochs(len(indices), [seed, _ORDER, bucket]) for bucket, indices in enumerate(members)]
+
+    def read(step: int) -> tuple[Batch, dict[int, str]]:
+        bucket, earlier = bucket_at(step, steps_per_epoch, seed)
+        size = sizes[bucket]
+        mine = np.arange(size).reshape(process_count, -1)[process_index]
+        rows = epochs[bucket].at(earlier * size + mine)
+        draws = np.random.default_rng([seed, _AUGMENTATION, step]).random((size, 3))[mine]
+        batch, bad = _fetch_with_stand_ins(dataset, members[bucket], rows, shapes[bucket], draws[:, :2])
+        return dataset.finish(batch, draws[:, 2] < 0.5 if dataset.flip else None), bad
+
+    def batches() -> Iterator[Batch]:
+        seen: set[int] = set()
+        for batch, bad in _in_parallel(read, range(start_step, ENDLESS), dataset, workers):
+            _report(bad, seen)
+            yield batch
+
+    return batches()
+
+
+def read_chunks(
+    dataset: Dataset, chunks: Sequence[tuple[Shape, np.ndarray]], workers: int
+) -> Iterator[tuple[Batch, dict[int, str]]]:
+    """For each (shape, indices), the good examples with their `name` and without augmentation, and the bad ones."""
+
+    def read(chunk: tuple[Shape, np.ndarray]) -> tuple[Batch, dict[int, str]]:
+        shape, indices = chunk
+        batch, bad = dataset.fetch(indices, shape, np.full((len(indices), 2), CENTRE))
+        names = [dataset.name(index) for index in indices if index not in bad]
+        return dataset.finish(batch) | {"name": names} if names else {}, bad
+
+    return _in_parallel(read, chunks, dataset, workers)
+
+
+def chunk(dataset: Dataset, start: int, stop: int, size: Callable[[Shape], int]) -> list[tuple[Shape, np.ndarray]]:
+    """The indices from `start` to `stop`, one shape after another, in runs of `size`."""
+    chunks = []
+    for shape, members in dataset.indices_by_shape().items():
+        inside = members[slice(*np.searchsorted(members, [start, stop]))]
+        chunks += [(shape, inside[first : first + size(shape)]) for first in range(0, len(inside), size(shape))]
+    return chunks
+
+
+def ordered_batches(dataset: Dataset, batch_size: int, count: int | None = None, workers: int = -1) -> Iterator[Batch]:
+    """The first `count` readable examples once, with their `name`. The last batch of each shape may be short."""
+    seen: set[int] = set()
+    wanted = len(dataset) if count is None else count
+    waiting: dict[Shape, list[dict[str, Any]]] = {}  # only bad files leave a batch short before the end
+    start = 0
+    while start < (stop := min(wanted + len(seen), len(dataset))):
+        chunks = chunk(dataset, start, stop, lambda shape: batch_size)
+        for (shape, _), (batch, bad) in zip(chunks, read_chunks(dataset, chunks, workers), strict=True):
+            _report(bad, seen)
+            rows = waiting.setdefault(shape, [])
+            if not rows and len(batch.get("name", ())) == batch_size:
+                yield batch
+                continue
+            rows += unstack(batch)
+            if len(rows) >= batch_size:
+                yield stack(rows[:batch_size])
+                del rows[:batch_size]
+        start = stop
+    yield from map(stack, filter(None, waiting.values()))

@@ -1,57 +1,118 @@
 """config.data → Dataset."""
 
 import dataclasses
-import gzip
-import hashlib
-import zlib
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
+from absl import logging
 
 from common.choices import choose
 from common.data import DataSpec
+from common.errors import UserError, require, unknown
+from input_pipeline import catalogue, folders, images, shards
+from input_pipeline.dataset import Dataset
+from input_pipeline.decoding import count_channels, decode_split
 from input_pipeline.degradations import DEGRADATIONS
+from input_pipeline.files import expand, find_images
+from input_pipeline.images import FITS, ImageFile, Shape
+from input_pipeline.listing import Listing, splits
 
-FASHION = "t-shirt trouser pullover dress coat sandal shirt sneaker bag ankle_boot"
-
-
-@dataclasses.dataclass(frozen=True)
-class Dataset:
-    spec: DataSpec
-    images: np.ndarray
-    labels: np.ndarray
-    degrade: object
-    flip: bool
-    fingerprint: str
-    encoders: dict = dataclasses.field(default_factory=dict)
-
-    def __len__(self):
-        return len(self.images)
-
-    def name(self, index):
-        return f"{index:05d}"
-
-    def read(self, indices, flips):
-        images = self.images[indices]
-        images[flips] = images[flips, :, ::-1]
-        if self.degrade:
-            return {"image": images, "source": self.degrade(images)}
-        return {"image": images, "label": self.labels[indices]}
+SPLITS = ("train", "held_out")
+SOURCES: dict[str, Callable[..., Listing]] = {
+    "digits": catalogue.digits,
+    "fashion_mnist": catalogue.fashion_mnist,
+    "tfds": catalogue.tfds,
+    "pairs": folders.pairs,
+    "side_by_side": folders.side_by_side,
+}
 
 
-def open_dataset(data, split="train"):
-    if data.source == "digits":
-        from sklearn.datasets import load_digits
+def _shape(size: Any, field: str) -> Shape:
+    sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
+    valid = len(sides) == 2 and all(isinstance(side, int) and side > 0 for side in sides)
+    require(valid, f"{field} takes a positive whole number or (height, width), not {size!r}.")
+    return sides[0], sides[1]
 
-        digits = load_digits()
-        keep = np.array([zlib.crc32(b"%05d" % i) < data.held_out_share * 2**32 for i in range(1797)]) ^ (split == "train")
-        images, labels = (digits.images * 255 / 16).round().astype(np.uint8)[keep, ..., None], digits.target[keep]
-        classes = tuple("0123456789")
-    else:
-        prefix = "/usr/share/datasets/fashion-mnist/" + ("train" if split == "train" else "t10k")
-        images = np.frombuffer(gzip.open(prefix + "-images-idx3-ubyte.gz").read(), np.uint8, offset=16).reshape(-1, 28, 28, 1)
-        labels = np.frombuffer(gzip.open(prefix + "-labels-idx1-ubyte.gz").read(), np.uint8, offset=8)
-        classes = tuple(FASHION.split())
-    degrade = choose(DEGRADATIONS, data.degrade, "data.degrade")
-    spec = DataSpec(*images.shape[1:], () if degrade else classes, 1 if degrade else 0)
-    fingerprint = hashlib.sha256(images.tobytes() + data.degrade.encode()).hexdigest()[:16]
-    return Dataset(spec, images, labels.astype(np.int32), degrade, data.flip, fingerprint)
+
+def bucket_shapes(data: Any) -> list[Shape]:
+    return sorted({_shape(bucket, "Each of data.buckets") for bucket in data.buckets})
+
+
+def _check(data: Any) -> None:
+    require(data.source, "There is no data to read: set --config.data.source=PATH.")
+    require(data.channels in (0, 1, 3), f"data.channels must be 1, 3, or 0 to follow the data, not {data.channels}.")
+    require(0 <= data.held_out_share < 1, f"data.held_out_share must be from 0 to below 1, not {data.held_out_share}.")
+    if data.fit not in FITS:
+        raise unknown("data.fit", data.fit, FITS)
+    choose(DEGRADATIONS, data.degrade, "data.degrade")
+
+
+def is_prepared(source: str) -> bool:
+    return (expand(source) / shards.MANIFEST).exists()
+
+
+def _list(data: Any) -> Listing:
+    if expand(data.source).exists():
+        return folders.folder(data.source, data.degrade)
+    if data.source in SOURCES or re.fullmatch(r"\w+\(.*", data.source, re.DOTALL):
+        return choose(SOURCES, data.source, "data.source")
+    hint = unknown("name", data.source, SOURCES) if data.source.isidentifier() else "Check the path."
+    raise UserError(f"data.source {data.source} does not exist. {hint}")
+
+
+def open_originals(data: Any, split: str, check: bool = True) -> Dataset:
+    """A split as it is stored, without the sources that data.degrade makes."""
+    _check(data)
+    shape = _shape(data.image_size, "data.image_size") if data.image_size else None
+    shapes, flip = bucket_shapes(data), data.flip and split == "train"
+    if is_prepared(data.source):
+        wanted = {"image_size": shape, "channels": data.channels}
+        wanted = {field: value for field, value in wanted.items() if value} | {"buckets": shapes}
+        return shards.open_shards(expand(data.source), split, wanted, flip)
+
+    listing = _list(data)
+    if not (shape := shape or listing.shape):
+        raise UserError(f"{data.source} has no size of its own. Set --config.data.image_size.")
+    require(not (shapes and listing.arrays), f"The images of {data.source} have one shape. Set data.buckets to ().")
+    parts = splits(listing.names, data.held_out_share)
+    require(parts["train"], f"All of {data.source} is held out. Put training images beside it, in train/.")
+    channels = data.channels or count_channels(listing, parts["train"], "image")
+    source_channels = (data.channels or count_channels(listing, parts["train"], "source")) if listing.paired else 0
+    spec = DataSpec(*shape, channels, listing.class_names, source_channels, listing.captioned)
+    dataset = decode_split(listing, parts[split], spec, FITS[data.fit], shapes, check)
+    require(len(dataset) or split != "train", f"No image in {data.source} can be read. Replace the files named above.")
+    return dataclasses.replace(dataset, flip=flip, settings=f"{data.fit} {shapes}")
+
+
+def with_degradation(dataset: Dataset, data: Any) -> Dataset:
+    degrade, spec = choose(DEGRADATIONS, data.degrade, "data.degrade"), dataset.spec
+    if spec.source_channels:
+        message = f"{data.source} has its own pairs, which data.degrade={data.degrade} would replace. Set it to auto."
+        require(data.degrade in ("none", "auto"), message)
+    if spec.source_channels or degrade is None:
+        return dataset
+    if data.degrade == "auto":
+        logging.log_first_n(logging.INFO, "%s has no pairs, so its images' outlines are the sources.", 1, data.source)
+    is_identity = degrade is DEGRADATIONS["greyscale"]() and spec.channels == 1
+    require(not is_identity, f"The images of {data.source} are grey already. Choose another data.degrade.")
+    if dataset.storage == "shards":
+        has_pixels = "image" in shards.read_manifest(expand(data.source))["report"]["keys"]
+        require(has_pixels, f"{data.source} has no pixels to make pairs from. Prepare it again, keeping them.")
+    source_channels = degrade(np.zeros((1, 4, 4, spec.channels), np.uint8)).shape[-1]
+    spec = DataSpec(spec.height, spec.width, spec.channels, source_channels=source_channels)
+    return dataclasses.replace(dataset, spec=spec, degrade=degrade, settings=f"{dataset.settings} {data.degrade}")
+
+
+def open_dataset(data: Any, split: str = "train") -> Dataset:
+    """The `train` or `held_out` split of what config.data describes."""
+    if split not in SPLITS:
+        raise unknown("split", split, SPLITS)
+    return with_degradation(open_originals(data, split), data)
+
+
+def read_sources(path: str, channels: int) -> Iterator[tuple[str, np.ndarray]]:
+    """The name and pixels of each image in a file, folder or pattern, at its own size."""
+    found = find_images(str(path))
+    return ((name, images.to_array(images.decode(ImageFile(file), channels))) for name, file in found.items())

@@ -1,0 +1,76 @@
+"""One split, ready to be read by index, wherever it is stored."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from common.data import Batch, DataSpec
+from input_pipeline.degradations import Degradation
+from input_pipeline.images import Shape
+
+FLIPPED = "flipped_"  # starts the keys of a mirror image's latents, which are not the latents mirrored
+
+# (indices, shape, places of random crops [B, 2]) → the rows that could be read, and index → why not, for the rest
+Fetch = Callable[[np.ndarray, Shape, np.ndarray], tuple[Batch, dict[int, str]]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    spec: DataSpec
+    names: Sequence[str]
+    fetch: Fetch
+    storage: Literal["memory", "shards", "files"]
+    content: Callable[[], Iterable[Any]]  # what the fingerprint digests; it may stat every file
+    buckets: dict[Shape, np.ndarray] | None = None  # the indices of each shape
+    flip: bool = False
+    degrade: Degradation | None = None
+    settings: str = ""  # the preprocessing
+    encoders: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def name(self, index: int) -> str:
+        return self.names[index]
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(ascii((self.spec, self.settings, self.names)).encode())
+        for part in self.content():
+            digest.update(part.tobytes() if isinstance(part, np.ndarray) else ascii(part).encode())
+        return digest.hexdigest()[:16]
+
+    def indices_by_shape(self) -> dict[Shape, np.ndarray]:
+        return self.buckets or {(self.spec.height, self.spec.width): np.arange(len(self))}
+
+    def finish(self, batch: Batch, flips: np.ndarray | None = None) -> Batch:
+        """Mirrors the rows `flips` of a fetched batch, in place, and then makes its sources."""
+        mirrored = {key.removeprefix(FLIPPED): batch.pop(key) for key in list(batch) if key.startswith(FLIPPED)}
+        if flips is not None:
+            mirrored |= {key: batch[key][:, :, ::-1] for key in ("image", "source") if key in batch}
+            for key, rows in mirrored.items():
+                batch[key][flips] = rows[flips]
+        return {"image": batch["image"], "source": self.degrade(batch["image"])} if self.degrade else batch
+
+
+def stack(examples: Sequence[dict[str, Any]]) -> Batch:
+    columns = {key: [example[key] for example in examples] for key in (examples[0] if examples else ())}
+    return {key: column if isinstance(column[0], str) else np.stack(column) for key, column in columns.items()}
+
+
+def unstack(batch: Batch) -> list[dict[str, Any]]:
+    return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
+
+
+def take(batch: Batch, rows: np.ndarray) -> Batch:
+    return {
+        key: [value[row] for row in rows] if isinstance(value, list) else value[rows] for key, value in batch.items()
+    }
+
+
+def in_memory(spec: DataSpec, names: Sequence[str], rows: Batch) -> Dataset:
+    return Dataset(spec, names, lambda indices, shape, places: (take(rows, indices), {}), "memory", rows.values)

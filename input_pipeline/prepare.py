@@ -1,0 +1,211 @@
+"""Images → ArrayRecord shards of pixels, latents and text features. shards.py describes the format."""
+
+import collections
+import dataclasses
+import itertools
+import json
+import math
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from absl import logging
+from etils import epath
+from tqdm import tqdm
+
+from common.data import Batch, to_float
+from common.errors import require
+from input_pipeline import loader, shards, sources
+from input_pipeline.dataset import FLIPPED, Dataset, unstack
+from input_pipeline.degradations import Degradation
+from input_pipeline.files import expand
+from input_pipeline.images import Shape
+
+Encode = Callable[[Batch], Batch]
+
+SHARD_SIZE = 1024  # examples, unless that would make more than MAX_SHARDS
+MAX_SHARDS = 256  # a reader keeps them all open
+PARTIAL = ".partial"
+
+
+def _batch_size(shape: Shape) -> int:
+    """32 at 256 px and below; fewer above, so that an autoencoder's activations fit."""
+    return max(1, min(32, 2**21 // math.prod(shape)))
+
+
+def _write_json(path: epath.Path, value: Any) -> None:
+    partial = path.with_name(path.name + PARTIAL)
+    partial.write_text(json.dumps(value))
+    partial.replace(path)
+
+
+def _claim(out: epath.Path, manifest: dict[str, Any]) -> None:
+    """Starts a new output, or checks that the one there was started in the same way."""
+    if not (out / shards.MANIFEST).exists():
+        free = not out.exists() or out.is_dir() and all(f.name == shards.MANIFEST + PARTIAL for f in out.iterdir())
+        require(free, f"{out} holds something that prepare did not write. Set --out to a new or empty folder.")
+        out.mkdir(parents=True, exist_ok=True)
+        _write_json(out / shards.MANIFEST, manifest)
+    before = shards.read_manifest(out)["settings"]
+    for field, value in json.loads(json.dumps(manifest["settings"])).items():
+        change = "other files" if field == "files" else f"{field} {before[field]}, not {value}"
+        require(
+            before[field] == value, f"{out} was started with {change}. Undo the change, or set --out to a new folder."
+        )
+
+
+def _encoded(batch: Batch, encode: Encode, flip: bool, keep_pixels: bool) -> Batch:
+    new = dict(encode({key: batch[key] for key in ("image", "caption") if key in batch}))
+    if "latent" in new and flip:
+        mirrored = encode({"image": np.ascontiguousarray(batch["image"][:, :, ::-1])})
+        new |= {FLIPPED + key: value for key, value in mirrored.items()}
+    for key, value in new.items():
+        with np.errstate(over="ignore"):
+            new[key] = np.asarray(value, bool if key == "text_mask" else np.float16)
+        message = f"The {key} of {batch['name'][0]} or a neighbour is not finite in float16. Check the encoder."
+        require(np.isfinite(new[key]).all(), message)
+    return {key: value for key, value in batch.items() if key != "image" or keep_pixels or "latent" not in new} | new
+
+
+def _sums(batch: Batch, degrade: Degradation | None) -> dict[str, float]:
+    """What the statistics are made of, in a form that adds up over batches and shards."""
+    values = {key: to_float(batch[key]) for key in ("image", "source") if key in batch}
+    if degrade:
+        values["source"] = to_float(degrade(batch["image"]))
+    terms = values | {f"{key}_squared": x**2 for key, x in values.items()}
+    if "source" in values:
+        terms["product"] = values["image"] * values["source"]
+    weight = batch["image"][..., 0].size
+    return {"weight": weight} | {key: weight * float(x.mean(dtype=np.float64)) for key, x in terms.items()}
+
+
+def _statistics(sums: Mapping[str, float]) -> dict[str, float]:
+    """Of pixels in [−1, 1]."""
+    mean = {key: total / sums["weight"] for key, total in sums.items()}
+    std = {key: max(0, mean[f"{key}_squared"] - mean[key] ** 2) ** 0.5 for key in ("image", "source") if key in mean}
+    statistics = {"mean": mean["image"], "std": std["image"]}
+    if "source" in mean:
+        covariance = mean["product"] - mean["image"] * mean["source"]
+        statistics |= {"source_mean": mean["source"], "source_std": std["source"], "covariance": covariance}
+    return statistics
+
+
+def _write_shard(
+    out: epath.Path,
+    shard: str,
+    batches: Iterable[tuple[Batch, dict[int, str]]],
+    encode: Encode,
+    degrade: Degradation | None,
+    progress: tqdm,
+) -> None:
+    from array_record.python.array_record_module import ArrayRecordWriter
+
+    sums: dict[str, float] = collections.defaultdict(float)
+    index: dict[str, Any] = {"names": [], "shapes": [], "bad_files": [], "keys": [], "text_length": 0, "sums": sums}
+    with tempfile.TemporaryDirectory() as scratch:  # ArrayRecord writes to a local disk, and `out` may be on gs://
+        local = epath.Path(scratch) / shard
+        writer = ArrayRecordWriter(str(local), "group_size:1,uncompressed")
+        for batch, bad in batches:
+            index["bad_files"] += bad.values()
+            if batch:
+                index["shapes"] += [batch["image"].shape[1:3]] * len(batch["name"])
+                for key, value in _sums(batch, degrade).items():
+                    sums[key] += value
+                batch = encode(batch)
+                index["keys"] = sorted(batch.keys() - {"name"})
+            for example in unstack(batch):
+                index["names"].append(example.pop("name"))
+                if "text" in example:
+                    index["text_length"] = max(index["text_length"], len(example["text"]))
+                    example["text"] = example["text"][example.pop("text_mask")]
+                writer.write(shards.pack(example))
+            progress.update(len(batch.get("name", ())) + len(bad))
+        writer.close()
+        index["bytes"] = local.stat().length
+        local.copy(out / f"{shard}.array_record", overwrite=True)
+    _write_json(out / f"{shard}.json", index)
+
+
+def _plan(dataset: Dataset, split: str) -> dict[str, list[tuple[Shape, np.ndarray]]]:
+    """Each shard's name, and the batches in it."""
+    size = max(SHARD_SIZE, math.ceil(len(dataset) / MAX_SHARDS))
+    starts = enumerate(range(0, len(dataset), size))
+    return {
+        f"{split}-{number:05d}": loader.chunk(dataset, start, start + size, _batch_size) for number, start in starts
+    }
+
+
+def _report(out: epath.Path, plans: Mapping[str, Iterable[str]]) -> dict[str, Any]:
+    def indices(*splits: str) -> Iterator[dict[str, Any]]:
+        return (shards.read_json(out / f"{shard}.json") for split in splits for shard in plans[split])
+
+    sums: collections.Counter[str] = collections.Counter()
+    for index in indices("train"):
+        sums.update(index["sums"])
+    bad_files = [message for index in indices(*plans) for message in index["bad_files"]]
+    for message in bad_files:
+        logging.warning("%s", message)
+    require(sums, "No training image can be read. Replace the files named above, and prepare into a new folder.")
+    return {
+        "examples": {split: sum(len(index["names"]) for index in indices(split)) for split in plans},
+        "bad_files": bad_files,
+        "statistics": _statistics(sums),
+        "keys": max((index["keys"] for index in indices("train")), key=len),
+        "text_length": max(index["text_length"] for index in indices(*plans)),
+    }
+
+
+def prepare(
+    data: Any,
+    out: epath.PathLike,
+    *,
+    encode: Encode | None = None,
+    encoders: Mapping[str, str] | None = None,
+    keep_pixels: bool = True,
+) -> dict[str, Any]:
+    """Writes both splits of config.data to `out`, or what an earlier call left unwritten, and returns the report.
+
+    `encode` maps a batch with `image` or `caption` or both to the keys to store beside them, and `encoders` names
+    what it runs. Sources that data.degrade makes count in the statistics, but are made again when read.
+    """
+    out = expand(out)
+    datasets = {split: sources.open_originals(data, split, check=False) for split in sources.SPLITS}
+    train = datasets["train"]
+    require(train.storage != "shards", f"{data.source} is prepared already. Set data.source to the original images.")
+    degrade = sources.with_degradation(train, data).degrade
+    if data.fit == "random_crop":
+        logging.warning("Prepared data holds one crop of each image, so random_crop stores the centre.")
+    plans = {split: _plan(dataset, split) for split, dataset in datasets.items()}
+    settings = {
+        "data.image_size": (train.spec.height, train.spec.width),
+        "data.channels": train.spec.channels,
+        "data.buckets": sources.bucket_shapes(data),
+        **{f"data.{field}": getattr(data, field) for field in ("fit", "flip", "degrade", "held_out_share")},
+        "encoders": dict(encoders or {}),
+        "keep_pixels": keep_pixels,
+        "files": [dataset.fingerprint for dataset in datasets.values()],
+    }
+    manifest = {
+        "format_version": shards.FORMAT_VERSION,
+        "settings": settings,
+        "spec": dataclasses.asdict(train.spec),
+        "shards": {split: list(plan) for split, plan in plans.items()},
+    }
+    _claim(out, manifest)
+
+    for split, dataset in datasets.items():
+
+        def to_store(batch: Batch, flip: bool = dataset.flip) -> Batch:
+            return _encoded(batch, encode, flip, keep_pixels) if encode else batch
+
+        to_do = {shard: chunks for shard, chunks in plans[split].items() if not shards.is_whole(out, shard)}
+        chunks = list(itertools.chain(*to_do.values()))
+        batches = loader.read_chunks(dataset, chunks, data.workers)
+        done = len(dataset) - sum(len(indices) for _, indices in chunks)
+        with tqdm(desc=f"Preparing {split}", total=len(dataset), initial=done, unit="image") as progress:
+            for shard, own in to_do.items():
+                _write_shard(out, shard, itertools.islice(batches, len(own)), to_store, degrade, progress)
+    report = _report(out, plans)
+    _write_json(out / shards.MANIFEST, manifest | {"report": report})
+    return report
