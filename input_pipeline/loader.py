@@ -1,8 +1,10 @@
 """Dataset → batches, through Grain. Its elements are whole batches, so data in memory costs one gather a step."""
 
+import atexit
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Generator, Iterator, Sequence
 from fractions import Fraction
 from typing import Any, TypeVar
 
@@ -41,6 +43,12 @@ def _in_parallel(read: Callable[[Any], T], jobs: Sequence[Any], dataset: Dataset
         results = results.mp_prefetch(options, worker_init_fn=_leave_the_accelerator_alone)
     with contextlib.closing(iter(results)) as iterator:
         yield from iterator
+
+
+def _close(reference: weakref.ref) -> None:
+    """An endless stream is often abandoned, and Grain cannot stop its workers once Python is tearing down."""
+    if (stream := reference()) and not stream.gi_running:
+        stream.close()
 
 
 def _report(bad: dict[int, str], seen: set[int]) -> None:
@@ -121,13 +129,15 @@ def train_batches(
         batch, bad = _fetch_with_stand_ins(dataset, members[bucket], rows, shapes[bucket], draws[:, :2])
         return dataset.finish(batch, draws[:, 2] < 0.5 if dataset.flip else None), bad
 
-    def batches() -> Iterator[Batch]:
+    def batches() -> Generator[Batch, None, None]:
         seen: set[int] = set()
         for batch, bad in _in_parallel(read, range(start_step, ENDLESS), dataset, workers):
             _report(bad, seen)
             yield batch
 
-    return batches()
+    stream = batches()
+    atexit.register(_close, weakref.ref(stream))
+    return stream
 
 
 def read_chunks(
