@@ -8,6 +8,10 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
+from common.matmul import matmul
+
+SCORES_PER_HEAD = 2**22  # attention holds at most this much of a token × token matrix
+
 xavier = nnx.initializers.xavier_uniform()
 zeros = nnx.initializers.zeros_init()
 
@@ -28,8 +32,53 @@ class Linear(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
 
     def __call__(self, x: Array) -> Array:
-        y = jnp.matmul(x.astype(self.dtype), self.kernel[...].astype(self.dtype), preferred_element_type=jnp.float32)
-        return y if self.bias is None else y + self.bias[...]
+        y = matmul(x, self.kernel[...], self.dtype)
+        return y if self.bias is None else y + self.bias[...].astype(y.dtype)
+
+
+class SwiGLU(nnx.Module):
+    def __init__(
+        self,
+        inputs: int,
+        hidden: int,
+        outputs: int,
+        *,
+        rngs: nnx.Rngs,
+        dtype: DTypeLike = jnp.float32,
+        out_init: nnx.Initializer = xavier,
+    ):
+        self.gate = Linear(inputs, hidden, rngs=rngs, dtype=dtype)
+        self.value = Linear(inputs, hidden, rngs=rngs, dtype=dtype)
+        self.out = Linear(hidden, outputs, rngs=rngs, dtype=dtype, init=out_init)
+
+    def __call__(self, x: Array) -> Array:
+        return self.out(jax.nn.silu(self.gate(x)) * self.value(x))
+
+
+class TimeEmbedder(nnx.Module):
+    def __init__(self, frequencies: int, width: int, *, rngs: nnx.Rngs, init: nnx.Initializer = xavier):
+        self.frequencies = frequencies
+        self.first = Linear(frequencies, width, rngs=rngs, init=init)
+        self.second = Linear(width, width, rngs=rngs, init=init)
+
+    def __call__(self, t: Array) -> Array:
+        return self.second(jax.nn.silu(self.first(sinusoids(t, self.frequencies))))
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, width: int):
+        self.scale = nnx.Param(jnp.ones(width))
+        self.bias = nnx.Param(jnp.zeros(width))
+
+    def __call__(self, x: Array) -> Array:
+        return standardise(x, 1e-5) * self.scale[...] + self.bias[...]
+
+
+def standardise(x: Array, epsilon: float = 1e-6) -> Array:
+    """Layer normalisation with no parameters, in float32."""
+    x = x.astype(jnp.float32)
+    x = x - x.mean(-1, keepdims=True)
+    return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + epsilon)
 
 
 def sinusoids(t: Array, width: int) -> Array:
@@ -41,5 +90,17 @@ def sinusoids(t: Array, width: int) -> Array:
 
 def attention(q: Array, k: Array, v: Array, dtype: DTypeLike = jnp.float32, mask: Array | None = None) -> Array:
     """q [B, N, heads, D] attends to k, v [B, M, heads, D] where `mask` [B, M] is true."""
-    mask = None if mask is None else mask[:, None, None]
-    return jax.nn.dot_product_attention(q.astype(dtype), k.astype(dtype), v.astype(dtype), mask=mask)
+    if jax.default_backend() == "cpu":
+        dtype = jnp.float32  # its batched bfloat16 products are slower
+    q, k, v = (x.astype(dtype).swapaxes(1, 2) for x in (q * q.shape[-1] ** -0.5, k, v))
+
+    def attend(queries: Array) -> Array:
+        scores = jnp.einsum("bh...d,bhmd->bh...m", queries, k).astype(jnp.float32)
+        if mask is not None:
+            scores = jnp.where(mask.reshape(len(mask), *[1] * (scores.ndim - 2), -1), scores, -1e30)
+        return jnp.einsum("bh...m,bhmd->bh...d", jax.nn.softmax(scores).astype(dtype), v)
+
+    chunk = max(1, SCORES_PER_HEAD // k.shape[2])
+    if q.shape[2] <= chunk:
+        return attend(q).swapaxes(1, 2)
+    return jax.lax.map(jax.checkpoint(attend), jnp.moveaxis(q, 2, 0), batch_size=chunk).swapaxes(0, 1)

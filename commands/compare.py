@@ -1,0 +1,13 @@
+"""`compare`: one table and one plot over runs."""
+
+import sys
+from collections.abc import Mapping
+
+from common.errors import require
+from common.evaluation.compare import compare
+from common.evaluation.tables import markdown_table
+
+
+def run(workdirs: list[str], out: str, overrides: Mapping[str, str]) -> None:
+    require(not overrides, "compare reads each run's own config. Leave out the --config flags.")
+    print(markdown_table(compare(workdirs, out)), file=sys.stderr)

@@ -1,0 +1,165 @@
+"""`evaluate`: scores a workdir at several step counts, or any images against any others."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+
+from commands import rows, setup
+from common.data import Batch, to_uint8
+from common.errors import require
+from common.evaluation.features import default_features
+from common.evaluation.plots import line_plot
+from common.evaluation.scoring import ImageSet, Scorer, read_npz
+from common.evaluation.tables import markdown_table
+from common.jsonl import append_line, read_lines
+from common.model import Model
+from common.workdir import HUB_PREFIX, Run
+from input_pipeline import files, loader, sources
+
+SAMPLES_PER_SOURCE = 4  # AFD needs several
+RECORD = "evaluations.jsonl"
+
+
+def run(
+    workdir: str | None,
+    overrides: Mapping[str, str],
+    samples: str | None,
+    reference: str | None,
+    features: str | None,
+    steps: list[str] | None,
+    count: int | None,
+    seed: int,
+    guidance: float | None,
+    sampler: str | None,
+) -> None:
+    require(bool(workdir) != bool(samples), "evaluate needs either --workdir, or --samples with --reference.")
+    if samples:
+        require(reference, "--samples needs a --reference to score against.")
+        unused = steps or count or seed or guidance or sampler or overrides
+        require(not unused, "--samples are scored whole and as they are. Give only --reference and --features.")
+        _report(iter([_score_files(samples, str(reference), features)]))
+        return
+    flags = {"evaluate_steps": steps and setup.whole_numbers(steps, "steps"), "evaluate_count": count}
+    flags |= {"features": features, "sampler": sampler}  # type: ignore[dict-item]
+    model = setup.open_model(str(workdir), {**overrides, **{field: x for field, x in flags.items() if x}})
+    record = None if str(workdir).startswith(HUB_PREFIX) else epath.Path(str(workdir)).expanduser()
+    _report(scorer(model.run, record, reference)(model, seed=seed, guidance=guidance))
+
+
+def scorer(
+    run: Run, workdir: epath.Path | None, reference: str | None = None
+) -> Callable[..., Iterator[dict[str, Any]]]:
+    """A function from a model to one result for each step count. Results are also kept in the workdir."""
+    config, data = run.config, run.data
+    dataset = rows.open_split(config, config.evaluate_split) if rows.needs_data(run) or not reference else None
+    if reference:
+        images = _image_set(reference, data.channels)
+    else:
+        assert dataset
+        has_pixels = "image" in next(rows.examples(dataset, 1))
+        require(has_pixels, f"{config.data.source} holds latents alone. Give the images as --reference.")
+        description = f"{config.data.source} ({config.evaluate_split})"
+        images = ImageSet(description, dataset.fingerprint, lambda: loader.ordered_batches(dataset, 64))
+    automatic = default_features(data.height, data.width, data.channels)
+    judge = Scorer(automatic if config.features == "auto" else config.features, images)
+
+    def score(model: Model, seed: int = 0, guidance: float | None = None) -> Iterator[dict[str, Any]]:
+        sampling = model.sampling()
+        protocol = {
+            "split": config.evaluate_split if dataset else None,
+            "sampler": sampling.name,
+            "guidance": config.get("guidance", 1.0) if guidance is None else guidance,
+            "guidance_interval": config.get("guidance_interval"),
+            "precision": config.precision,
+            "seed": seed,
+            "checkpoint_step": model.step,
+        }
+        for steps in dict.fromkeys(map(sampling.calls, config.evaluate_steps)):
+            requests = rows.for_run(run, dataset, config.evaluate_count, SAMPLES_PER_SOURCE)
+            result = judge.score(map(_as_pixels, model.generate(requests, steps=steps, seed=seed, guidance=guidance)))
+            result = {"steps": steps} | result | {"protocol": result["protocol"] | protocol}
+            if workdir and jax.process_index() == 0:
+                append_line(workdir / RECORD, result)
+            yield result
+
+    return score
+
+
+def during_training(run: Run, workdir: epath.Path) -> Callable[[Model], dict[str, float]]:
+    """Scalars for the metric writers. It also redraws quality.png."""
+    score = scorer(run, workdir)
+
+    def scalars(model: Model) -> dict[str, float]:
+        results = list(score(model))
+        if jax.process_index() == 0:
+            _plot_quality(workdir, results[0]["protocol"])
+        return {
+            f"{name}/{result['steps']}_steps": value
+            for result in results
+            for name, value in result.items()
+            if isinstance(value, float)
+        }
+
+    return scalars
+
+
+def _plot_quality(workdir: epath.Path, protocol: dict[str, Any]) -> None:
+    """Only scores made as the newest was share its axes."""
+    curves: dict[str, dict[int, float]] = {}
+    newest = json.loads(json.dumps(protocol))
+    for result in read_lines(workdir / RECORD):
+        step = result["protocol"]["checkpoint_step"]
+        if result["protocol"] == newest | {"checkpoint_step": step} and step <= newest["checkpoint_step"]:
+            curves.setdefault(f"{result['steps']}-step sampling", {})[step] = result["frechet"]
+    series = {label: (sorted(points), [points[step] for step in sorted(points)]) for label, points in curves.items()}
+    label = f"Fréchet distance ({protocol['features']})"
+    line_plot(workdir / "quality.png", series, x_label="Training steps", y_label=label, log_y=True)
+
+
+def _as_pixels(batch: Batch) -> Batch:
+    pixels = {"image": to_uint8(batch["generated"])}
+    if "target" in batch:
+        pixels |= {"target": to_uint8(batch["target"]), "source_id": batch["source_id"]}
+    return pixels
+
+
+def _score_files(samples: str, reference: str, features: str | None) -> dict[str, Any]:
+    stored = [next(read_npz(path).batches())["image"].shape[-1] for path in (samples, reference) if _is_npz(path)]
+    channels = max(stored or [sources.channels_of(samples), sources.channels_of(reference)])
+    images = _image_set(samples, channels)
+    features = features or default_features(*next(images.batches())["image"].shape[1:])
+    result = Scorer(features, _image_set(reference, channels)).score(images.batches())
+    return result | {"protocol": result["protocol"] | {"samples": samples}}
+
+
+def _is_npz(path: str) -> bool:
+    return path.lower().endswith(".npz")
+
+
+def _image_set(path: str, channels: int) -> ImageSet:
+    """An .npz, or the images in a folder as they are."""
+    if _is_npz(path):
+        return read_npz(files.expand(path))
+
+    def batches() -> Iterator[Batch]:
+        return ({"image": pixels[np.newaxis]} for _, pixels in sources.read_sources(path, channels))
+
+    stats = [(name, epath.Path(file).stat()) for name, file in files.find_images(path).items()]
+    fingerprint = [(name, stat.length, stat.mtime) for name, stat in stats]
+    return ImageSet(path, ascii((str(files.expand(path).resolve()), channels, fingerprint)), batches)
+
+
+def _report(results: Iterator[dict[str, Any]]) -> None:
+    table = []
+    for result in results:
+        table.append({name: value for name, value in result.items() if name not in ("protocol", "warning")})
+        if jax.process_index() == 0:
+            print(json.dumps(result), flush=True)
+    if jax.process_index() == 0:
+        protocol = ", ".join(f"{name}={value}" for name, value in result["protocol"].items() if value is not None)
+        print(markdown_table(table), f"Protocol: {protocol}", result.get("warning", ""), sep="\n", file=sys.stderr)

@@ -1,0 +1,49 @@
+"""From names on the command line to configs, pipelines and models."""
+
+import importlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ml_collections import ConfigDict
+
+import configs
+from common.config import override, run_file
+from common.errors import require
+from common.workdir import Run, locate, read_run
+
+if TYPE_CHECKING:
+    from common.pipeline import Pipeline
+
+SHIPPED_CONFIGS = Path(configs.__file__).parent
+
+
+def read_config(name: str, overrides: Mapping[str, Any]) -> ConfigDict:
+    return override(run_file(name, SHIPPED_CONFIGS, "get_config")(), overrides)
+
+
+def package(config: ConfigDict, module: str) -> Any:
+    """`tim` and `bridge` have the same modules, and a run needs only one of the two."""
+    require(config.pipeline in ("tim", "bridge"), f"pipeline must be tim or bridge, not {config.pipeline!r}.")
+    return importlib.import_module(f"{config.pipeline}.{module}")
+
+
+def build(run: Run) -> "Pipeline":
+    return package(run.config, "pipeline").build(run)
+
+
+def open_model(workdir: str, overrides: Mapping[str, Any]) -> Any:
+    folder = locate(workdir)
+    return package(read_run(folder).config, "model").Model.load(folder, build, **overrides)
+
+
+def encoders(run: Run) -> dict[str, str]:
+    """The frozen networks whose outputs `prepare` stores."""
+    fields = ("autoencoder", "text_encoder") if run.data.captioned else ("autoencoder",)
+    return {field: run.config[field] for field in fields if run.config.get(field, "none") != "none"}
+
+
+def whole_numbers(values: Sequence[str], flag: str, least: int = 1) -> tuple[int, ...]:
+    valid = values and all(value.isdecimal() and int(value) >= least for value in values)
+    require(valid, f"--{flag} takes whole numbers from {least} up, not {','.join(values)!r}.")
+    return tuple(map(int, values))

@@ -1,0 +1,41 @@
+"""A model without its training state: config.json and the averaged weights as safetensors."""
+
+import json
+
+import jax
+import numpy as np
+import safetensors.numpy
+from etils import epath
+
+from common.errors import require
+from common.modules import Params
+from common.parallel import mesh, put
+from common.weights import read_tensors
+from common.workdir import WEIGHTS, Run, has_checkpoint, write_atomically
+
+
+def check_empty(out: epath.Path) -> None:
+    free = not out.exists() or (out.is_dir() and all(entry.name.endswith(".partial") for entry in out.iterdir()))
+    require(free, f"{out} is not empty. Give a new folder.")
+
+
+def write_export(out: epath.Path, run: Run, params: Params, step: int) -> None:
+    check_empty(out)
+    tensors = {name: np.ascontiguousarray(value) for name, value in params.items()}
+    write_atomically(out / WEIGHTS, safetensors.numpy.save(tensors))
+    write_atomically(out / "config.json", json.dumps(run.to_json() | {"step": step}, indent=2).encode())
+
+
+def read_weights(folder: epath.Path, shapes: dict[str, jax.ShapeDtypeStruct]) -> tuple[Params, int]:
+    """The averaged weights of a workdir or an export, on every device, and their step."""
+    replicated = mesh().replicated
+    if (folder / WEIGHTS).exists():
+        tensors = read_tensors(folder / WEIGHTS)
+        for name in sorted(shapes.keys() | tensors.keys()):
+            fits = name in shapes and name in tensors and tensors[name].shape == shapes[name].shape
+            require(fits, f"Tensor {name} in {folder / WEIGHTS} does not fit the network of its config.")
+        return put(tensors, replicated), json.loads((folder / "config.json").read_text())["step"]
+    require(has_checkpoint(folder), f"{folder} has no checkpoint yet. Train until its first one is saved.")
+    from common.checkpoints import read_ema  # Orbax takes a while to import
+
+    return read_ema(folder, {name: shape.update(sharding=replicated) for name, shape in shapes.items()})

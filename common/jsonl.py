@@ -1,0 +1,29 @@
+"""Files of one JSON object a line, which a kill or a full disk may have cut short."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from etils import epath
+
+from common.workdir import write_atomically
+
+
+def read_lines(path: epath.Path) -> list[dict[str, Any]]:
+    """A last line with no end is left out."""
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def write_lines(path: epath.Path, lines: Iterable[Mapping[str, Any]]) -> None:
+    write_atomically(path, "".join(json.dumps(line) + "\n" for line in lines).encode())
+
+
+def append_line(path: epath.Path, line: Mapping[str, Any]) -> None:
+    if path.exists() and (length := path.stat().length):
+        with path.open("rb") as file:
+            file.seek(length - 1)
+            whole = file.read() == b"\n"
+        if not whole:
+            write_lines(path, read_lines(path))
+    with path.open("a") as file:
+        file.write(json.dumps(line) + "\n")

@@ -1,0 +1,48 @@
+"""The matmul under every linear layer.
+
+XLA's CPU backend has one fast bfloat16 kernel: row-major operands and a float32 result. Autodiff leaves it, since
+cotangents arrive in float32 and transposes are folded into the product. A `custom_vjp` cannot be pushed forward, as
+TiM's JVP must be, so on CPUs the product is a bilinear primitive whose transposes stay on the fast path.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.typing import DTypeLike
+
+
+def matmul(x: Array, w: Array, dtype: DTypeLike) -> Array:
+    """x [..., K] @ w [K, N], with both read as `dtype` and sums kept in float32."""
+    if dtype == jnp.float32:
+        # Accelerators would round the operands by default, and the DDE divides that error by 2ε.
+        return jnp.matmul(x, w, precision="highest")
+    if jax.default_backend() != "cpu":
+        return x.astype(dtype) @ w.astype(dtype)
+    rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
+    return _product_p.bind(rows, w.astype(jnp.float32)).reshape(*x.shape[:-1], -1)
+
+
+def _product(x: Array, w: Array) -> Array:
+    return jnp.matmul(x.astype(jnp.bfloat16), w.astype(jnp.bfloat16), preferred_element_type=jnp.float32)
+
+
+def _transposed(x: Array) -> Array:
+    """x.T, by way of three axes, which XLA carries out instead of folding."""
+    rows, columns = x.shape
+    return x.reshape(-1, math.gcd(rows, 2), columns).transpose(2, 0, 1).reshape(columns, rows)
+
+
+_product_p = Primitive("bfloat16_product")
+_product_p.def_impl(_product)
+_product_p.def_abstract_eval(lambda x, w: x.update(shape=(x.shape[0], w.shape[1]), weak_type=False))
+mlir.register_lowering(_product_p, mlir.lower_fun(_product, multiple_results=False))
+batching.primitive_batchers[_product_p] = lambda operands, axes: (jax.vmap(_product, tuple(axes))(*operands), 0)
+ad.defbilinear(
+    _product_p,
+    lambda cotangent, x, w: _product_p.bind(cotangent, _transposed(w)),
+    lambda cotangent, x, w: _product_p.bind(_transposed(x), cotangent),
+)

@@ -1,0 +1,131 @@
+"""A trained model: turns a stream of requests into images, in batches, on every device."""
+
+import functools
+import itertools
+import math
+import numbers
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from absl import logging
+from etils import epath
+
+from common import exports
+from common.arrays import row_keys
+from common.config import override
+from common.data import Batch
+from common.errors import require
+from common.modules import Params
+from common.parallel import mesh, put
+from common.pipeline import Knobs, Pipeline, Sampling, load_all
+from common.workdir import Run, locate, read_run
+
+LARGEST_SIDE = 4096
+LARGEST_BATCH = 256  # for each device
+PIXELS_PER_BATCH = {"cpu": 2**16, "accelerator": 2**21}  # for each device
+CONDITIONS = ("label", "text", "text_mask", "source")
+
+Self = TypeVar("Self", bound="Model")
+
+
+class Model:
+    def __init__(self, run: Run, pipeline: Pipeline, params: Params, step: int):
+        self.run, self.pipeline, self.params, self.step = run, pipeline, params, step
+        self._layout = mesh()
+        self._compiled = functools.cache(self._compile)
+
+    @classmethod
+    def load(cls: type[Self], workdir: epath.PathLike, build: Callable[[Run], Pipeline], **overrides: Any) -> Self:
+        folder = locate(workdir)
+        stored = read_run(folder)
+        run = Run(override(stored.config, overrides), stored.data)
+        pipeline = build(run)
+        return cls(run, pipeline, *exports.read_weights(folder, pipeline.blueprint.shapes))
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Of the training images."""
+        return self.run.data.height, self.run.data.width
+
+    def sampling(self, sampler: str | None = None, size: tuple[int, int] | None = None) -> Sampling:
+        size = size or self.size
+        stride = self.pipeline.stride
+        require(
+            all(0 < side <= LARGEST_SIDE and side % stride == 0 for side in size),
+            f"The size {size[0]}x{size[1]} must have sides that are multiples of {stride}, up to {LARGEST_SIDE}.",
+        )
+        return self.pipeline.sampling(sampler or self.run.config.sampler, size)
+
+    def generate(
+        self,
+        rows: Iterable[Batch],
+        *,
+        steps: int,
+        seed: int = 0,
+        size: tuple[int, int] | None = None,
+        sampler: str | None = None,
+        guidance: float | None = None,
+        progress: float = 1.0,
+    ) -> Iterator[Batch]:
+        """Yields the rows in batches, with `generated` added: floats in [−1, 1].
+
+        A row is one image's request: a `label`, a `caption`, a `source` of the size to generate, or nothing. Other keys
+        pass through. The noise of image i depends on `seed` and i alone.
+        """
+        guidance = self.run.config.get("guidance", 1.0) if guidance is None else guidance
+        require(isinstance(steps, numbers.Integral) and steps > 0, f"steps must be a positive integer, not {steps}.")
+        require(isinstance(seed, numbers.Integral) and 0 <= seed < 2**32, f"seed must be in [0, 2**32), not {seed}.")
+        require(math.isfinite(guidance), f"guidance must be finite, not {guidance}.")
+        guidable = self.run.config.get("condition_dropout") and (self.run.data.class_names or self.run.data.captioned)
+        require(guidance == 1 or guidable, "Guidance needs a model trained with labels or captions, some dropped.")
+        if (calls := self.sampling(sampler, size).calls(steps)) != steps:
+            logging.warning("This sampler cannot make exactly %d network calls, and makes %d.", steps, calls)
+        knobs = Knobs(np.int32(calls), np.float32(guidance), np.float32(progress))
+        return self._batches(rows, knobs, np.uint32(seed), size or self.size, sampler)
+
+    def images(self, rows: Iterable[Batch], **options: Any) -> np.ndarray:
+        return np.concatenate([batch["generated"] for batch in self.generate(rows, **options)])
+
+    def _batches(self, rows: Iterable[Batch], knobs: Knobs, seed: Any, size: Any, sampler: Any) -> Iterator[Batch]:
+        first = 0
+        for shape, group in itertools.groupby(rows, lambda row: row["source"].shape[:2] if "source" in row else size):
+            generate, padded = self._compiled(sampler, tuple(shape)), 0
+            while chunk := list(itertools.islice(group, self._batch_size(shape))):
+                batch = {name: _stacked([row[name] for row in chunk]) for name in chunk[0]}
+                # Few sizes are ever compiled, and a short last batch reuses the one before it.
+                padded = padded or self._layout.mesh.size * _power_of_two(len(chunk) / self._layout.mesh.size)
+                encoded = self.pipeline.on_host(batch)
+                take = np.minimum(np.arange(padded), len(chunk) - 1)
+                inputs = {name: encoded[name][take] for name in CONDITIONS if name in encoded}, first + take
+                images = generate(self.params, self._frozen, *put(inputs, self._layout.by_row), seed, knobs)
+                images = np.asarray(images)[: len(chunk)]
+                require(np.isfinite(images).all(), "The samples are not finite. Try less guidance or another sampler.")
+                yield batch | {"generated": images.clip(-1, 1)}
+                first += len(chunk)
+
+    def _batch_size(self, size: tuple[int, int]) -> int:
+        pixels = PIXELS_PER_BATCH["cpu" if jax.default_backend() == "cpu" else "accelerator"]
+        return self._layout.mesh.size * min(_power_of_two(pixels / math.prod(size)), LARGEST_BATCH)
+
+    def _compile(self, sampler: str | None, size: tuple[int, int]) -> Any:
+        sampling = self.sampling(sampler, size)
+
+        def generate(params: Params, frozen: Any, rows: Batch, indices: Any, seed: Any, knobs: Knobs) -> jax.Array:
+            keys = row_keys(jax.random.key(seed), indices)
+            return sampling.generate(self._layout.whole(params), frozen, rows, keys, knobs)
+
+        return jax.jit(generate, out_shardings=self._layout.replicated)
+
+    @functools.cached_property
+    def _frozen(self) -> Any:
+        return put(load_all(self.pipeline.frozen_for_sampling), self._layout.replicated)
+
+
+def _power_of_two(least: float) -> int:
+    return 2 ** max(0, math.ceil(math.log2(least)))
+
+
+def _stacked(values: list[Any]) -> Any:
+    return np.stack(values) if isinstance(values[0], np.ndarray | np.generic) else values

@@ -1,0 +1,120 @@
+"""Writes samples. New files are never mixed with old ones, and only anystep's own files are replaced."""
+
+import concurrent.futures
+import io
+import json
+import shutil
+import tempfile
+import uuid
+import zipfile
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from common.data import Batch
+from common.errors import require
+from common.pictures import SIGNATURE, png_bytes
+from common.workdir import write_atomically
+
+MANIFEST = ".anystep.json"
+STAGING = ".anystep-partial"
+
+
+def check_replaceable(out: epath.Path) -> None:
+    """Call before any work is done."""
+    if not out.exists():
+        return
+    if out.is_dir():
+        require(out.suffix != ".npz", f"{out} is a folder. Give another --out.")
+        foreign = sorted({name for name in _files(out) if not _is_hidden(name)} - set(_written(out)))
+        require(not foreign, f"{out} holds {''.join(foreign[:1])}, which anystep did not write. Give another --out.")
+    else:
+        with out.open("rb") as file:  # a PNG is signed near its start and an archive at its end
+            start = file.read(64)
+            file.seek(max(0, out.stat().length - len(SIGNATURE)))
+            signed = f"Software\0{SIGNATURE}".encode() in start or file.read() == SIGNATURE.encode()
+        require(signed, f"{out} exists and anystep did not write it. Give another --out.")
+
+
+def write_npz(out: epath.Path, batches: Iterable[Batch]) -> int:
+    """`arr_0` as the ADM evaluation suite reads it, with `labels` or `sources`. Images wait on disk, not in memory."""
+    columns: dict[str, list[Any]] = {}
+    count, shapes = 0, set()
+    with tempfile.TemporaryFile() as pixels:
+        for batch in batches:
+            for image in batch["image"]:
+                shapes.add(image.shape)
+                require(len(shapes) == 1, "An .npz holds images of one size. Give a folder as --out.")
+                pixels.write(image.tobytes())
+                count += 1
+            for key, name in ("label", "labels"), ("source_id", "sources"):
+                if key in batch:
+                    columns.setdefault(name, []).extend(batch[key])
+        out.parent.mkdir(parents=True, exist_ok=True)
+        partial = out.parent / f".{out.name}.{uuid.uuid4().hex}.partial"
+        try:
+            with partial.open("wb") as file, zipfile.ZipFile(file, "w") as archive:
+                archive.comment = SIGNATURE.encode()
+                with archive.open("arr_0.npy", "w", force_zip64=True) as member:
+                    header = {"descr": "|u1", "fortran_order": False, "shape": (count, *shapes.pop())}
+                    np.lib.format.write_array_header_1_0(member, header)
+                    pixels.seek(0)
+                    shutil.copyfileobj(pixels, member)
+                for name, values in columns.items():
+                    buffer = io.BytesIO()
+                    np.save(buffer, np.array(values, np.int64))
+                    archive.writestr(f"{name}.npy", buffer.getvalue())
+            partial.replace(out)
+        finally:
+            partial.unlink(missing_ok=True)
+    return count
+
+
+def write_pngs(out: epath.Path, batches: Iterable[Batch], settings: dict[str, Any]) -> int:
+    """One file for each `name`. Earlier samples go only once all the new ones are made."""
+    staging, names, old = out / STAGING, [], _written(out)
+    staging.rmtree(missing_ok=True)
+
+    def write(name: str, image: np.ndarray) -> None:
+        (staging / name).parent.mkdir(parents=True, exist_ok=True)
+        (staging / name).write_bytes(png_bytes(image))
+
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        pending: Iterable[None] = ()
+        for batch in batches:
+            list(pending)
+            files = [f"{name}.png" for name in batch["name"]]
+            pending = threads.map(write, files, batch["image"])
+            names += files
+        list(pending)
+
+    _write_manifest(out, old + names, {})  # so that a kill in between leaves nothing unaccounted for
+    for name in old:
+        (out / name).unlink(missing_ok=True)
+    for name in names:
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        (staging / name).replace(out / name)
+    staging.rmtree(missing_ok=True)
+    _write_manifest(out, names, settings)
+    return len(names)
+
+
+def _write_manifest(out: epath.Path, names: list[str], settings: dict[str, Any]) -> None:
+    write_atomically(out / MANIFEST, json.dumps({"settings": settings, "files": names}).encode())
+
+
+def _written(out: epath.Path) -> list[str]:
+    if not (out / MANIFEST).exists():
+        return []
+    listed = set(json.loads((out / MANIFEST).read_text())["files"])
+    return [name for name in _files(out) if name in listed]
+
+
+def _files(folder: epath.Path) -> list[str]:
+    return [str((root / name).relative_to(folder)) for root, _, names in folder.walk() for name in names]
+
+
+def _is_hidden(name: str) -> bool:
+    return any(part.startswith(".") for part in name.split("/"))

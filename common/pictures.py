@@ -1,0 +1,57 @@
+"""Labelled grids of images."""
+
+import io
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
+
+from common.data import Batch, to_uint8
+from common.model import Model
+
+SMALLEST_CELL = 48
+GAP = 2
+SIGNATURE = "anystep"  # marks files that may be overwritten
+
+
+def grid(rows: Mapping[str, Sequence[np.ndarray] | np.ndarray]) -> np.ndarray:
+    """Each entry is a label and a row of float images of one size. Returns uint8 RGB."""
+    height, width = next(iter(rows.values()))[0].shape[:2]
+    zoom, font = -(-SMALLEST_CELL // max(height, width)), ImageFont.load_default(14)
+    height, width = zoom * height, zoom * width
+    margin = 16 + int(max(map(font.getlength, rows)))
+    size = margin + max(map(len, rows.values())) * (width + GAP), len(rows) * (height + GAP) + GAP
+    canvas = Image.new("RGB", size, "white")
+    for y, (label, images) in enumerate(rows.items()):
+        top = GAP + y * (height + GAP)
+        ImageDraw.Draw(canvas).text((margin - 8, top + height / 2), label, "black", font, anchor="rm")
+        for x, image in enumerate(images):
+            cell = _pillow(to_uint8(image)).resize((width, height), Image.Resampling.NEAREST)
+            canvas.paste(cell, (margin + x * (width + GAP), top))
+    return np.asarray(canvas)
+
+
+def by_steps(model: Model, rows: list[Batch], step_counts: Sequence[int]) -> np.ndarray:
+    """The same noise at several step counts, between the sources and the targets if the rows have them."""
+    calls = dict.fromkeys(model.sampling().calls(steps) for steps in step_counts)
+    made = {f"{steps} step{'s' * (steps > 1)}": model.images(rows, steps=steps) for steps in calls}
+    sources, targets = ({name: [row[name] for row in rows]} if name in rows[0] else {} for name in ("source", "target"))
+    return grid(sources | made | targets)
+
+
+def sampling_path(model: Model, rows: list[Batch], steps: int, most_frames: int = 11, **options: object) -> np.ndarray:
+    """One row for each request: the sampler's state from its start to the image, as in SDB's Fig. 9-13."""
+    shares = np.linspace(0, 1, min(steps + 1, most_frames))
+    frames = np.stack([model.images(rows, steps=steps, progress=share, **options) for share in shares], 1)
+    return grid({str(number): path for number, path in enumerate(frames, 1)})
+
+
+def png_bytes(pixels: np.ndarray) -> bytes:
+    file, info = io.BytesIO(), PngImagePlugin.PngInfo()
+    info.add_text("Software", SIGNATURE)
+    _pillow(pixels).save(file, "PNG", pnginfo=info, compress_level=3)
+    return file.getvalue()
+
+
+def _pillow(pixels: np.ndarray) -> Image.Image:
+    return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)

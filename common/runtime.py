@@ -1,0 +1,65 @@
+"""Process-wide settings: the compilation cache, the allocator, the log and many hosts."""
+
+import ctypes
+import logging
+import platform
+import sys
+from pathlib import Path
+
+import jax
+import tqdm
+
+from common.cache import cache_dir
+from common.errors import require
+
+
+def enable_compilation_cache() -> None:
+    if not jax.config.jax_compilation_cache_dir:
+        jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "xla"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def configure_process() -> None:
+    """For the command line, which owns its process."""
+    enable_compilation_cache()
+    if platform.libc_ver()[0] == "glibc":
+        # XLA's CPU backend frees its working memory after each call, and glibc would have it faulted in afresh.
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        for setting, value in (trim_threshold, -1), (mmap_max, 0), (arena_max, 1):
+            ctypes.CDLL(None).mallopt(setting, value)
+
+
+def log_plainly() -> None:
+    """Our messages and CLU's on the first host, and anyone's warnings, above the progress bar."""
+    ours, first_host = str(Path(__file__).parent.parent), jax.process_index() == 0
+    packages = tuple(f"{ours}/{name}/" for name in ("commands", "common", "input_pipeline", "tim", "bridge"))
+
+    class Handler(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            wanted = first_host and (record.pathname.startswith(packages) or "/clu/" in record.pathname)
+            if wanted or record.levelno >= logging.WARNING:
+                tqdm.tqdm.write(record.getMessage(), sys.stderr)
+
+    logging.root.handlers = [Handler()]
+    logging.getLogger("absl").setLevel(logging.INFO)
+
+
+def join_hosts(coordinator: str, count: int | None, index: int | None) -> None:
+    """`auto` asks Cloud TPU, SLURM or Open MPI. Otherwise `coordinator` is the first host's ADDRESS:PORT."""
+    # The training loop handles SIGTERM itself.
+    jax.config.update("jax_enable_preemption_service", False)
+    if coordinator == "auto":
+        jax.distributed.initialize()
+        return
+    require(
+        count is not None and index is not None and 0 <= index < count,
+        "With a --coordinator address, give --process_count=N and a --process_index from 0 to N − 1.",
+    )
+    local = coordinator.startswith(("127.", "localhost:"))
+    jax.distributed.initialize(
+        coordinator,
+        count,
+        index,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=coordinator if local else None,
+    )

@@ -1,0 +1,1 @@
+"""Each file defines `get_config()`. `base` holds every field and its default."""

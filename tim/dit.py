@@ -1,0 +1,186 @@
+"""The paper's diffusion transformer, f(x, t, r, condition).
+
+Only the blocks' matmuls read `dtype`. The residual stream, the conditioning, the stem and the head stay float32,
+because the DDE divides their rounding errors by 2ε.
+"""
+
+import dataclasses
+import itertools
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
+
+from common.errors import require
+from common.layers import LayerNorm, Linear, SwiGLU, TimeEmbedder, attention, standardise, zeros
+
+small_normal = nnx.initializers.normal(0.02)
+
+
+@dataclasses.dataclass(frozen=True)
+class Size:
+    width: int
+    depth: int
+    heads: int
+    patch: int = 2
+    rank: int = 0  # of the adaLN SwiGLU; 0 is a third of the width
+    official_rope: bool = False  # the released weights' token positions, which are wrong unless the grid is square
+    channels: int = 0  # these two follow from the data and the encoders, unless imported weights differ
+    text_width: int = 0
+
+    def __post_init__(self) -> None:
+        require(min(self.width, self.depth, self.heads, self.patch) > 0, "The sizes in network must be positive.")
+        message = f"The network's width ({self.width}) must be a multiple of 4 × heads ({self.heads})."
+        require(self.width % (4 * self.heads) == 0, message)
+
+    @property
+    def stride(self) -> int:
+        return self.patch
+
+
+DITS = {
+    "dit": Size,
+    "dit_tiny": partial(Size, width=128, depth=4, heads=4),
+    "dit_s": partial(Size, width=384, depth=12, heads=6),
+    "dit_b": partial(Size, width=768, depth=12, heads=12),
+    "dit_l": partial(Size, width=1024, depth=24, heads=16),
+    "dit_xl": partial(Size, width=1152, depth=28, heads=16),
+}
+
+
+class Text(NamedTuple):
+    features: Array  # [B, L, D]
+    mask: Array | None = None  # [B, L]; None attends to the padding too
+
+
+class Alignment(NamedTuple):
+    """REPA's projector: from the tokens after `layer` blocks to features of `width`."""
+
+    layer: int
+    hidden: int
+    width: int
+
+
+def rope_angles(rows: int, columns: int, head_width: int, official: bool) -> np.ndarray:
+    """[tokens, head_width]: half of each head turns with the token's column and half with its row."""
+    row, column = np.divmod(np.arange(rows * columns), rows if official else columns)
+    frequencies = np.repeat(10_000.0 ** -np.linspace(0, 1, head_width // 4, endpoint=False), 2)
+    return np.concatenate([np.outer(column, frequencies), np.outer(row, frequencies)], -1)
+
+
+def rotate(x: Array, angles: np.ndarray) -> Array:
+    """Turns each pair of neighbouring channels of x [B, tokens, heads, head_width]."""
+    # A product with a constant is faster than shuffling the innermost axis.
+    quarter_turn = np.kron(np.eye(x.shape[-1] // 2), [[0, 1], [-1, 0]]).astype(np.float32)
+    cos, sin = (f(angles)[:, None].astype(np.float32) for f in (np.cos, np.sin))
+    return x * cos + jnp.matmul(x, quarter_turn, precision="highest") * sin
+
+
+def modulate(x: Array, shift: Array, scale: Array) -> Array:
+    return standardise(x) * (1 + scale) + shift
+
+
+class Attention(nnx.Module):
+    """Self-attention, or attention to a text. q and k are normalised; image tokens get RoPE."""
+
+    def __init__(self, size: Size, dtype: DTypeLike, rngs: nnx.Rngs):
+        self.heads, self.dtype = size.heads, dtype
+        linear = partial(Linear, size.width, size.width, rngs=rngs, dtype=dtype)
+        self.q, self.k, self.v, self.out = linear(), linear(), linear(), linear()
+        self.q_norm, self.k_norm = LayerNorm(size.width // size.heads), LayerNorm(size.width // size.heads)
+
+    def __call__(self, x: Array, angles: np.ndarray, offsets: Any = (0, 0, 0), text: Text | None = None) -> Array:
+        context, mask = text or (x, None)
+        q, k, v = (
+            (layer(source) + offset).reshape(*source.shape[:2], self.heads, -1)
+            for layer, source, offset in zip((self.q, self.k, self.v), (x, context, context), offsets, strict=True)
+        )
+        q, k = rotate(self.q_norm(q), angles), self.k_norm(k)
+        k = k if text else rotate(k, angles)
+        return self.out(attention(q, k, v, self.dtype, mask).reshape(x.shape))
+
+
+class Block(nnx.Module):
+    def __init__(self, size: Size, has_text: bool, dtype: DTypeLike, rngs: nnx.Rngs):
+        width, rank = size.width, size.rank or size.width // 3
+        self.modulation = SwiGLU(width, rank, (9 if has_text else 6) * width, rngs=rngs, out_init=zeros)
+        self.interval_qkv = Linear(width, 3 * width, rngs=rngs, bias=False)
+        self.attention = Attention(size, dtype, rngs)
+        self.cross_attention = Attention(size, dtype, rngs) if has_text else None
+        self.mlp = SwiGLU(width, 8 * width // 3, width, rngs=rngs, dtype=dtype)
+
+    def __call__(self, x: Array, c: Array, interval: Array, text: Text | None, angles: np.ndarray) -> Array:
+        layers = [partial(self.attention, angles=angles, offsets=jnp.split(self.interval_qkv(interval), 3, -1))]
+        if self.cross_attention is not None:
+            layers.append(partial(self.cross_attention, angles=angles, text=text))
+        layers.append(partial(self.mlp))
+        modulations = jnp.split(self.modulation(c), 3 * len(layers), -1)
+        for i, layer in enumerate(layers):
+            shift, scale, gate = modulations[3 * i : 3 * i + 3]
+            x = x + gate * layer(modulate(x, shift, scale))
+        return x
+
+
+class DiT(nnx.Module):
+    """The condition is None, labels [B] (the value `classes` means no label) or a `Text`."""
+
+    def __init__(
+        self,
+        size: Size,
+        in_channels: int,
+        out_channels: int,
+        *,
+        classes: int = 0,
+        text_width: int = 0,
+        alignment: Alignment | None = None,
+        dtype: DTypeLike = jnp.float32,
+        remat: bool = False,
+        rngs: nnx.Rngs,
+    ):
+        self.size, self.remat, self.aligned_layer = size, remat, alignment.layer if alignment else 0
+        width = size.width
+        self.stem = Linear(size.patch**2 * in_channels, width, rngs=rngs)
+        self.time = TimeEmbedder(256, width, rngs=rngs, init=small_normal)
+        self.interval = TimeEmbedder(256, width, rngs=rngs)
+        self.labels = nnx.Embed(classes + 1, width, embedding_init=small_normal, rngs=rngs) if classes else None
+        self.text_norm = LayerNorm(text_width) if text_width else None
+        self.text_mlp = SwiGLU(text_width, 4 * width, width, rngs=rngs, dtype=dtype) if text_width else None
+        self.blocks = nnx.List(Block(size, bool(text_width), dtype, rngs) for _ in range(size.depth))
+        self.head_modulation = SwiGLU(width, width // 2, 2 * width, rngs=rngs, out_init=zeros)
+        self.head = Linear(width, size.patch**2 * out_channels, rngs=rngs, init=zeros)
+        widths = (width, alignment.hidden, alignment.hidden, alignment.width) if alignment else ()
+        self.projector = nnx.List(Linear(*pair, rngs=rngs, dtype=dtype) for pair in itertools.pairwise(widths))
+
+    def __call__(self, x: Array, t: Array, r: Array, condition: Any = None) -> Array:
+        return self.with_projection(x, t, r, condition)[0]
+
+    def with_projection(self, x: Array, t: Array, r: Array, condition: Any = None) -> tuple[Array, Array | None]:
+        """The output [B, H, W, C], and REPA's projected tokens [B, tokens, width] if there is a projector."""
+        patch, batch = self.size.patch, len(x)
+        rows, columns = x.shape[1] // patch, x.shape[2] // patch
+        x = x.reshape(batch, rows, patch, columns, patch, -1).swapaxes(2, 3).reshape(batch, rows * columns, -1)
+        x = self.stem(x)
+
+        interval = self.interval(t - r)[:, None]
+        c, text = self.time(t)[:, None] + interval, None
+        if self.labels is not None:
+            c += self.labels(condition)[:, None]
+        if self.text_mlp is not None and self.text_norm is not None:
+            text = Text(standardise(self.text_mlp(self.text_norm(condition.features))), condition.mask)
+
+        angles = rope_angles(rows, columns, self.size.width // self.size.heads, self.size.official_rope)
+        projection = None
+        for depth, block in enumerate(self.blocks, 1):
+            layer = partial(block, angles=angles)
+            x = (jax.checkpoint(layer) if self.remat else layer)(x, c, interval, text)
+            if depth == self.aligned_layer:
+                projection = self.projector[2](jax.nn.silu(self.projector[1](jax.nn.silu(self.projector[0](x)))))
+
+        x = self.head(modulate(x, *jnp.split(self.head_modulation(c), 2, -1)))
+        x = x.reshape(batch, rows, columns, patch, patch, -1).swapaxes(2, 3)
+        return x.reshape(batch, rows * patch, columns * patch, -1), projection

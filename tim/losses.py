@@ -1,0 +1,153 @@
+"""Algorithm 1."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from common.arrays import normal_rows, per_row, row_mean, split_rows
+from common.choices import choose
+from tim.derivatives import DERIVATIVES, Derivative, Network, Rows, finite_difference, forward, push_forward
+from tim.objectives import OBJECTIVES, Objective
+from tim.transports import TRANSPORTS, Transport, mix
+from tim.weightings import WEIGHTINGS, Weighting
+
+
+class Method(NamedTuple):
+    transport: Transport
+    objective: Objective
+    derivative: Derivative
+    weighting: Weighting
+
+    @classmethod
+    def of(cls, config: Any) -> "Method":
+        """From the choices in the config's fields of the same names."""
+        tables: tuple[Any, ...] = TRANSPORTS, OBJECTIVES, DERIVATIVES, WEIGHTINGS
+        return cls(*(choose(table, config[field], field) for table, field in zip(tables, cls._fields, strict=True)))
+
+
+class Loss(NamedTuple):
+    value: Array
+    metrics: dict[str, Array]
+    extras: Any  # the network's second output, for every row
+
+
+def transition_target(transport: Transport, rows: Rows, df_dt: Array) -> Array:
+    """f̂ = α̂ x + σ̂ ε + (B / ∂_t B) (α̂' x + σ̂' ε − df/dt), from the identity of Eq. 8."""
+    rate = transport.rates(rows.t)
+    slope = mix(rate.alpha_hat, rows.x, rate.sigma_hat, rows.noise) - df_dt
+    return transport.target(rows.x, rows.noise, rows.t) + per_row(transport.lever(rows.t, rows.r), slope) * slope
+
+
+def composed_target(network: Network, transport: Transport, objective: Objective, rows: Rows) -> Array:
+    """The f whose one jump t → r lands where the two jumps t → s → r do (Eq. 45-46)."""
+    clock, t, r = transport.clock, rows.t, rows.r
+    s = (t + r) / 2 if objective.halve else jnp.maximum(clock.time(clock.unit(t) - objective.hop), r)
+    x_t = transport.noised(rows.x, rows.noise, t)
+    # A short hop is a step of the ODE: with no teacher, the model's own r = t prediction gives it.
+    first = network(x_t, t, s if objective.halve else t, rows.condition)
+    x_s = transport.jump(x_t, first, t, s)
+    x_r = transport.jump(x_s, network(x_s, s, r, rows.condition), s, r)
+    a, b = (per_row(value, x_t) for value in transport.transition(t, r))
+    return jnp.where(jnp.abs(b) > 1e-4, (x_r - a * x_t) / b, first)  # 0 / 0 as r nears t
+
+
+def cosine_distance(a: Array, b: Array) -> Array:
+    """1 − cos over the last axis, averaged for each row. One channel has only a sign, so there it spans the row."""
+    if a.shape[-1] == 1 or a.ndim < 3:
+        a, b = a.reshape(len(a), 1, -1), b.reshape(len(b), 1, -1)
+    # The offset bounds the gradient where the output is zero, as it is at initialisation.
+    a, b = (value * jax.lax.rsqrt((value**2).sum(-1, keepdims=True) + 1e-8) for value in (a, b))
+    return 1 - row_mean((a * b).sum(-1))
+
+
+def transition_loss(
+    method: Method, network: Callable[..., Any], x: Array, condition: Any, keys: Array, **options: Any
+) -> Loss:
+    """Draws each row's noise and times from its key [B]; see `loss_on_rows`."""
+    time_keys, noise_keys = split_rows(keys, 2)
+    t, r = method.objective.draw_times(method.transport.clock, time_keys)
+    return loss_on_rows(method, network, Rows(x, normal_rows(noise_keys, x.shape[1:]), t, r, condition), **options)
+
+
+def loss_on_rows(
+    method: Method,
+    network: Callable[..., Any],
+    rows: Rows,
+    *,
+    has_extras: bool = False,
+    guidance: Callable[[Rows], Array] | None = None,
+) -> Loss:
+    """`network` is a `Network`, or with `has_extras` returns (output, extras). `guidance` joins the target (Eq. 49).
+
+    Rows must follow the objective's pattern, because only its r < t rows get a derivative.
+    """
+    transport, objective = method.transport, method.objective
+    with_extras = network if has_extras else lambda *inputs: (network(*inputs), None)
+    f, extras, target, df_dt = _predict(method, with_extras, rows)
+    if guidance is not None:
+        target += guidance(rows)
+    target = jax.lax.stop_gradient(target)
+
+    error, cosine = row_mean((f - target) ** 2), cosine_distance(f, target)
+    distance = error + objective.cosine_weight * cosine
+    adaptive = (jax.lax.stop_gradient(distance) + objective.adaptive_offset) ** -objective.adaptive_power
+    weight = method.weighting(transport.clock.unit(rows.t), transport.clock.unit(rows.r))
+
+    metrics = {"loss": error.mean(), "cosine": cosine.mean()}
+    for name, part in zip(("loss_r_eq_t", "loss_r_lt_t"), _split(objective, error), strict=True):
+        if len(part):
+            metrics[name] = part.mean()
+    if df_dt is not None:
+        metrics["derivative_norm"] = jnp.sqrt(row_mean(df_dt**2)).mean()
+    return Loss((weight * adaptive * distance).mean(), metrics, extras)
+
+
+def _predict(method: Method, network: Callable[..., tuple[Array, Any]], rows: Rows) -> tuple[Array, Any, Array, Any]:
+    """Every row's output, extras and target, and df/dt for the r < t rows."""
+    transport, objective, epsilon = method.transport, method.objective, method.derivative.epsilon
+    still, moving = _split(objective, rows)
+    join = partial(_join, objective)
+    still_target = transport.target(still.x, still.noise, still.t) if len(still.x) else None
+    if not len(moving.x):
+        return *forward(network, transport, rows), join(still_target, None), None
+
+    def output(*inputs: Any) -> Array:
+        return network(*inputs)[0]
+
+    if objective.hop or objective.halve:
+        target = composed_target(output, transport, objective, moving)
+        return *forward(network, transport, rows), join(still_target, target), None
+    if epsilon is not None:
+        prediction, df_dt = forward(network, transport, rows), finite_difference(output, transport, moving, epsilon)
+    else:  # the JVP's primal is the r < t rows' training pass
+        f, df_dt, extras = push_forward(network, transport, moving)
+        prediction = join(forward(network, transport, still) if len(still.x) else None, (f, extras))
+    df_dt = jax.lax.stop_gradient(df_dt)
+    return *prediction, join(still_target, transition_target(transport, moving, df_dt)), df_dt
+
+
+def _split(objective: Objective, tree: Any) -> tuple[Any, Any]:
+    """The r = t rows and the r < t rows. Both are slices within each period, so no row leaves its device."""
+    count, period = objective.pattern.as_integer_ratio()
+
+    def take(part: slice, x: Array) -> Array:
+        return jax.lax.collapse(x.reshape(-1, period, *x.shape[1:])[:, part], 0, 2)
+
+    return jax.tree.map(partial(take, slice(count)), tree), jax.tree.map(partial(take, slice(count, period)), tree)
+
+
+def _join(objective: Objective, still: Any, moving: Any) -> Any:
+    """Undoes `_split`. A part with no rows is None."""
+    if still is None or moving is None:
+        return still if moving is None else moving
+    count, period = objective.pattern.as_integer_ratio()
+
+    def interleave(a: Array, b: Array) -> Array:
+        parts = a.reshape(-1, count, *a.shape[1:]), b.reshape(-1, period - count, *b.shape[1:])
+        return jax.lax.collapse(jnp.concatenate(parts, 1), 0, 2)
+
+    return jax.tree.map(interleave, still, moving)

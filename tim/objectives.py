@@ -1,0 +1,77 @@
+"""Which intervals (t, r) are trained, and against what: TiM's objective and its special cases (Section B)."""
+
+import dataclasses
+from collections.abc import Callable
+from fractions import Fraction
+from functools import partial
+
+import jax.numpy as jnp
+from jax import Array
+
+from common.arrays import split_rows, uniform_rows
+from common.errors import require
+from tim.transports import Clock
+
+LONGEST_PERIOD = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    diffusion_share: float = 0.5  # rows with r = t
+    consistency_share: float = 0.1  # rows with r = 0
+    cosine_weight: float = 1.0
+    adaptive_power: float = 1.0  # each row's loss L is divided by (L + adaptive_offset) to this power
+    adaptive_offset: float = 1e-5
+    segments: int = 0  # if set, r is the start of t's segment
+    hop: float = 0.0  # if set, the target is a jump composed through s = t − hop, in unit time (Eq. 45)
+    halve: bool = False  # if set, through s = (t + r) / 2 (Eq. 46)
+
+    def __post_init__(self) -> None:
+        shares = self.diffusion_share, self.consistency_share
+        require(min(shares) >= 0 and sum(shares) <= 1, "The objective's shares must be ≥ 0 and add up to at most 1.")
+        require(
+            abs(self.pattern - self.diffusion_share) < 0.005,
+            f"diffusion_share must be a fraction with a denominator up to {LONGEST_PERIOD}, such as {self.pattern}.",
+        )
+
+    @property
+    def pattern(self) -> Fraction:
+        """Of every `denominator` rows, the first `numerator` have r = t."""
+        return Fraction(self.diffusion_share).limit_denominator(LONGEST_PERIOD)
+
+    @property
+    def sampler(self) -> str:
+        """The sampler that asks only for the intervals that were trained."""
+        if self.diffusion_share == 1:
+            return "euler"
+        if self.segments or self.diffusion_share + self.consistency_share == 1:
+            return f"phased(segments={self.segments or 1})"
+        return "deterministic"
+
+    def draw_times(self, clock: Clock, keys: Array) -> tuple[Array, Array]:
+        """t and r [B]. A row's role follows its position in the period; r = 0 is drawn among the r < t rows."""
+        first_keys, second_keys, role_keys = split_rows(keys, 3)
+        first, second = clock.sample(first_keys), clock.sample(second_keys)
+        t, r = jnp.maximum(first, second), jnp.minimum(first, second)
+        if self.segments:
+            r = segment_start(clock, t, self.segments)
+        r = jnp.where(uniform_rows(role_keys) * (1 - self.diffusion_share) < self.consistency_share, clock.low, r)
+        return t, jnp.where(jnp.arange(len(keys)) % self.pattern.denominator < self.pattern.numerator, t, r)
+
+
+def segment_start(clock: Clock, t: Array, segments: int) -> Array:
+    """The last boundary of the `segments`-step sampling grid that is below t."""
+    boundaries = clock.shifted_time(jnp.arange(segments) / segments)
+    return boundaries[(t[..., None] > boundaries[1:]).sum(-1)]
+
+
+OBJECTIVES: dict[str, Callable[..., Objective]] = {
+    "transition": Objective,
+    "diffusion": partial(Objective, diffusion_share=1.0, consistency_share=0.0),
+    "consistency": partial(Objective, diffusion_share=0.0, consistency_share=1.0),
+    # MeanFlow's own settings; with OT-FM the target is Eq. 47.
+    "meanflow": partial(Objective, diffusion_share=0.75, consistency_share=0.0, cosine_weight=0.0),
+    "ctm": partial(Objective, hop=0.05),
+    "pcm": partial(Objective, consistency_share=0.0, hop=0.05, segments=4),
+    "shortcut": partial(Objective, halve=True),
+}

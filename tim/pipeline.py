@@ -1,0 +1,151 @@
+"""TiM for the trainer: its loss on a batch, and its images from noise."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from common.arrays import normal_rows, per_row, split_rows, uniform_rows
+from common.choices import choose
+from common.data import Batch, DataSpec, to_float
+from common.errors import require
+from common.modules import Params
+from common.pipeline import Context, Frozen, Knobs, Pipeline, Sampling
+from common.workdir import Run
+from tim import samplers
+from tim.derivatives import Rows
+from tim.losses import cosine_distance, transition_loss
+from tim.parts import Parts
+
+
+def fit_to_data(run: Run, examples: Iterator[Batch], workdir: Any) -> Run:
+    require(not run.data.source_channels, "This data has pairs. Use a bridge config, such as bridge_folder.")
+    return run
+
+
+def build(run: Run) -> Pipeline:
+    require(run.config.pipeline == "tim", "This is a bridge model. Load it with bridge.load.")
+    parts = Parts(run)
+    autoencoder, text_encoder = parts.autoencoder, parts.text_encoder
+    shared = {}
+    if text_encoder:
+        shape = (1, text_encoder.length, text_encoder.width)
+        shapes = {"text": jax.ShapeDtypeStruct(shape, np.float32), "text_mask": jax.ShapeDtypeStruct(shape[:2], bool)}
+        empty = functools.cache(lambda: parts.encode_captions({"caption": [""]}))
+        shared["empty_caption"] = Frozen(shapes, lambda: {name: empty()[name] for name in shapes})
+
+    def frozen_for_training(batch: Batch) -> dict[str, Frozen]:
+        frozen = dict(shared)
+        if autoencoder and "latent" not in batch:
+            frozen["encoder"] = Frozen(autoencoder.encoder_shapes, autoencoder.load_encoder)
+        if parts.repa:
+            require("image" in batch, "repa needs pixels, which this prepared data lacks. Prepare it with repa set.")
+            frozen["repa"] = Frozen(parts.repa.shapes, parts.repa.load)
+        return frozen
+
+    decoder = {"decoder": Frozen(autoencoder.decoder_shapes, autoencoder.load_decoder)} if autoencoder else {}
+    return Pipeline(
+        parts.blueprint,
+        functools.partial(_loss, parts),
+        functools.partial(_sampling, parts),
+        stride=parts.size.patch * parts.downscale,
+        period=parts.method.objective.pattern.denominator,
+        frozen_for_training=frozen_for_training,
+        frozen_for_sampling=shared | decoder,
+        on_host=parts.encode_captions,
+        inherit=functools.partial(_inherit, run.data),
+    )
+
+
+def _loss(parts: Parts, params: Params, batch: Batch, keys: Array, context: Context) -> tuple[Array, dict[str, Array]]:
+    config = parts.run.config
+    latent_keys, dropout_keys, loss_keys = split_rows(keys, 3)
+    x = _data(parts, batch, latent_keys, context)
+    transport, null = parts.transport(x.shape[1:3]), parts.no_condition(context.frozen, batch, len(x))
+    dropped = uniform_rows(dropout_keys) < config.condition_dropout
+    condition = jax.tree.map(lambda a, b: jnp.where(per_row(dropped, a), b, a), parts.condition(batch), null)
+
+    value, metrics, projection = transition_loss(
+        parts.method._replace(transport=transport),
+        transport.feeding(parts.blueprint.bind(params).with_projection),
+        x,
+        condition,
+        loss_keys,
+        has_extras=True,
+        guidance=functools.partial(_model_guidance, parts, context, null) if parts.model_guidance else None,
+    )
+    if parts.repa:
+        grid = x.shape[1] // parts.size.patch, x.shape[2] // parts.size.patch
+        features = parts.repa.patch_features(context.frozen["repa"], to_float(batch["image"]), grid, parts.dtype)
+        metrics["repa"] = cosine_distance(projection.astype(jnp.float32), features.astype(jnp.float32)).mean()
+        value += config.repa_weight * metrics["repa"]
+    return value, metrics
+
+
+def _data(parts: Parts, batch: Batch, keys: Array, context: Context) -> Array:
+    """Pixels, or a draw from the autoencoder's posterior."""
+    if not parts.autoencoder:
+        return to_float(batch["image"])
+    if "latent" in batch:
+        mean, std = batch["latent"], batch.get("latent_std")
+    else:
+        mean, std = parts.autoencoder.encode(context.frozen["encoder"], to_float(batch["image"]), parts.dtype)
+    return mean.astype(jnp.float32) + (0 if std is None else std * normal_rows(keys, mean.shape[1:]))
+
+
+def _model_guidance(parts: Parts, context: Context, null: Any, rows: Rows) -> Array:
+    assert parts.model_guidance
+    scale, start, low, high = parts.model_guidance
+    transport, ema = parts.method.transport, parts.network(context.ema)
+
+    def difference() -> Array:
+        x_t, unit = transport.noised(rows.x, rows.noise, rows.t), transport.clock.unit(rows.t)
+        weight = jnp.where((low <= unit) & (unit <= high), scale - 1, 0)
+        return per_row(weight, x_t) * (ema(x_t, rows.t, rows.t, rows.condition) - ema(x_t, rows.t, rows.t, null))
+
+    return jax.lax.cond(context.step >= start, difference, lambda: jnp.zeros_like(rows.x))
+
+
+def _sampling(parts: Parts, name: str, size: tuple[int, int]) -> Sampling:
+    name = parts.method.objective.sampler if name == "auto" else name
+    sampler = choose(samplers.SAMPLERS, name, "sampler")
+    shape = (size[0] // parts.downscale, size[1] // parts.downscale, parts.channels)
+    transport, interval = parts.transport(shape[:2]), parts.run.config.guidance_interval
+    require(
+        parts.size.channels in (0, parts.channels),
+        f"The network has {parts.size.channels} channels, not the {parts.channels} of --config.autoencoder.",
+    )
+    require(
+        not parts.text_encoder or parts.size.text_width in (0, parts.text_encoder.width),
+        f"The network takes text features of width {parts.size.text_width}. Change --config.text_encoder.",
+    )
+
+    def generate(params: Params, frozen: dict[str, Any], rows: Batch, keys: Array, knobs: Knobs) -> Array:
+        conditions = parts.condition(rows), parts.no_condition(frozen, rows, len(keys))
+        f = samplers.guided(parts.network(params), transport.clock, *conditions, knobs.guidance, interval)
+        start_keys, step_keys = split_rows(keys, 2)
+        x = samplers.sample(
+            sampler, transport, f, normal_rows(start_keys, shape), step_keys, knobs.steps, knobs.progress
+        )
+        if not parts.autoencoder:
+            return x
+        images = parts.autoencoder.decode(frozen["decoder"], x, parts.dtype).astype(jnp.float32)
+        return images if parts.run.data.channels == 3 else images.mean(-1, keepdims=True)
+
+    return Sampling(generate, sampler.calls, name)
+
+
+def _inherit(data: DataSpec, params: Params, old_data: DataSpec) -> Params:
+    """With other classes, each starts as the old "no label", so training begins from the unconditional model."""
+    params = {name: value for name, value in params.items() if not name.startswith("projector.")}
+    if "labels.embedding" in params and data.class_names != old_data.class_names:
+        no_label = params.pop("labels.embedding")[-1]
+        if data.class_names:
+            params["labels.embedding"] = np.tile(no_label, (len(data.class_names) + 1, 1))
+        else:
+            params["time.second.bias"] = params["time.second.bias"] + no_label
+    return params

@@ -1,0 +1,128 @@
+"""Sampling (Algorithm 2): a rule for one step t → r, and a loop whose length need not be known when it compiles."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from common.arrays import fold_rows, normal_rows
+from common.errors import require
+from tim.derivatives import Network
+from tim.objectives import segment_start
+from tim.transports import Clock, Transport
+
+Field = Callable[[Array, Array, Array], Array]  # the network with its condition given: f(x, t, r), t and r scalars
+Step = Callable[[Transport, Field, Array, Array, Array, Array], Array]  # (transport, f, x_t, t, r, noise) → x_r
+
+
+class Sampler(NamedTuple):
+    step: Step
+    period: int = 1  # the step count must be a multiple of this
+
+    def calls(self, steps: int) -> int:
+        return max(steps // self.period, 1) * self.period
+
+
+def sample(
+    sampler: Sampler, transport: Transport, f: Field, noise: Array, keys: Array, steps: Any, progress: Any = 1.0
+) -> Array:
+    """Data from standard normal `noise` [B, ...] in `steps` calls, or the state after that share of them.
+
+    `keys` [B] serve the stochastic samplers.
+    """
+    clock = transport.clock
+
+    def advance(i: Array, x: Array) -> Array:
+        t, r = (clock.shifted_time((steps - j) / steps) for j in (i, i + 1))
+        return sampler.step(transport, f, x, t, r, normal_rows(fold_rows(keys, i), x.shape[1:]))
+
+    x = jax.lax.fori_loop(0, jnp.round(progress * steps).astype(int), advance, transport.at(clock.high).sigma * noise)
+    return x / transport.at(clock.low).alpha  # EDM's x_t is scaled even at the low end
+
+
+def conditioned(network: Network, condition: Any) -> Field:
+    return lambda x, t, r: network(x, jnp.full(len(x), t), jnp.full(len(x), r), condition)
+
+
+def guided(
+    network: Network, clock: Clock, condition: Any, null: Any, scale: ArrayLike, interval: tuple[float, float] = (0, 1)
+) -> Field:
+    """Classifier-free guidance where t, in unit time, is inside `interval` or at its ends."""
+
+    def f(x: Array, t: Array, r: Array) -> Array:
+        inside = (clock.unit(t) >= interval[0] - 1e-6) & (clock.unit(t) <= interval[1] + 1e-6)
+        weight = jnp.where(inside, scale, 1.0)
+
+        def add(i: Array, total: Array) -> Array:
+            given = jax.tree.map(lambda a, b: jnp.where(i == 0, a, b), condition, null)
+            return total + jnp.where(i == 0, weight, 1 - weight) * conditioned(network, given)(x, t, r)
+
+        # One compiled network serves every scale, and the second pass runs only where it counts.
+        return jax.lax.fori_loop(0, jnp.where(weight == 1, 1, 2), add, jnp.zeros_like(x))
+
+    return f
+
+
+def _jump_and_diffuse(transport: Transport, f: Field, x: Array, t: Array, s: Array, r: Array, noise: Array) -> Array:
+    """Jumps to s ≤ r, then follows the forward process back up to r, which keeps the marginal exactly."""
+    low, high = transport.at(s), transport.at(r)
+    k = high.alpha / low.alpha
+    spread = jnp.sqrt(jnp.maximum(high.sigma**2 - (k * low.sigma) ** 2, 0))
+    return k * transport.jump(x, f(x, t, s), t, s) + jnp.where(s < r, spread, 0) * noise
+
+
+def deterministic() -> Sampler:
+    return Sampler(lambda transport, f, x, t, r, noise: transport.jump(x, f(x, t, r), t, r))
+
+
+def euler() -> Sampler:
+    """Asks only for r = t, as a diffusion model's sampler does."""
+    return Sampler(lambda transport, f, x, t, r, noise: transport.jump(x, f(x, t, t), t, r))
+
+
+def stochastic(rho: float = 0.2) -> Sampler:
+    """Jumps past r to (1 − ρ) r, and diffuses forward to r."""
+    require(0 <= rho <= 1, f"The sampler's rho must be in [0, 1], not {rho}.")
+
+    def step(transport: Transport, f: Field, x: Array, t: Array, r: Array, noise: Array) -> Array:
+        return _jump_and_diffuse(transport, f, x, t, jnp.maximum((1 - rho) * r, transport.clock.low), r, noise)
+
+    return Sampler(step)
+
+
+def phased(segments: int = 1) -> Sampler:
+    """Jumps to the start of t's segment and diffuses forward to r. One segment is a consistency model's sampler."""
+    require(segments > 0, f"The sampler's segments must be positive, not {segments}.")
+
+    def step(transport: Transport, f: Field, x: Array, t: Array, r: Array, noise: Array) -> Array:
+        start = segment_start(transport.clock, (t + r) / 2, segments)  # t itself may sit on a boundary
+        return _jump_and_diffuse(transport, f, x, t, jnp.minimum(start, r), r, noise)
+
+    return Sampler(step, segments)
+
+
+def sde(rho: float = 0.2) -> Sampler:
+    """Algorithm 2, with the noise of Eq. 28. It is first order: few steps come out too wide."""
+    require(rho >= 0, f"The sampler's rho must not be negative, as {rho} is.")
+
+    def step(transport: Transport, f: Field, x: Array, t: Array, r: Array, noise: Array) -> Array:
+        now, rate, output = transport.at(t), transport.rates(t), f(x, t, r)
+        predicted_noise = (now.alpha * output - now.alpha_hat * x) / now.determinant
+        strength = rho * (now.alpha * rate.sigma - rate.alpha * now.sigma) * (t - r)
+        # As in the authors' code, the first and the last step are deterministic.
+        strength = jnp.where((t < transport.clock.high) & (r > transport.clock.low), strength, 0)
+        return transport.jump(x, output, t, r) - strength * predicted_noise + jnp.sqrt(2 * strength * now.sigma) * noise
+
+    return Sampler(step)
+
+
+SAMPLERS: dict[str, Callable[..., Sampler]] = {
+    "deterministic": deterministic,
+    "stochastic": stochastic,
+    "sde": sde,
+    "euler": euler,
+    "phased": phased,
+}
