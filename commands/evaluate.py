@@ -42,13 +42,13 @@ def run(
         require(reference, "--samples needs a --reference to score against.")
         unused = steps or count or seed or guidance or sampler or overrides
         require(not unused, "--samples are scored whole and as they are. Give only --reference and --features.")
-        _report(iter([_score_files(samples, str(reference), features)]))
+        report(iter([_score_files(samples, str(reference), features)]))
         return
     flags = {"evaluate_steps": steps and setup.whole_numbers(steps, "steps"), "evaluate_count": count}
     flags |= {"features": features, "sampler": sampler}  # type: ignore[dict-item]
     model = setup.open_model(str(workdir), {**overrides, **{field: x for field, x in flags.items() if x}})
     record = None if str(workdir).startswith(HUB_PREFIX) else epath.Path(str(workdir)).expanduser()
-    _report(scorer(model.run, record, reference)(model, seed=seed, guidance=guidance))
+    report(scorer(model.run, record, reference)(model, seed=seed, guidance=guidance))
 
 
 def scorer(
@@ -154,7 +154,7 @@ def _image_set(path: str, channels: int) -> ImageSet:
     return ImageSet(path, ascii((str(files.expand(path).resolve()), channels, fingerprint)), batches)
 
 
-def _report(results: Iterator[dict[str, Any]]) -> None:
+def report(results: Iterator[dict[str, Any]]) -> None:
     table = []
     for result in results:
         table.append({name: value for name, value in result.items() if name not in ("protocol", "warning")})

@@ -57,6 +57,11 @@ def read_size(text: str, name: str) -> tuple[int, int]:
     return int(sides[0]), int(sides[-1])
 
 
+def sides(image_size: Any) -> tuple[int, int]:
+    height, width = (image_size, image_size) if isinstance(image_size, int) else image_size
+    return height, width
+
+
 def _read(name: str, text: str, current: Any) -> Any:
     if isinstance(current, str):
         return text

@@ -12,7 +12,7 @@ import numpy as np
 from absl import logging
 from etils import epath
 
-from common import exports
+from common import exports, runtime
 from common.arrays import row_keys
 from common.config import override
 from common.data import Batch
@@ -38,6 +38,7 @@ class Model:
 
     @classmethod
     def load(cls: type[Self], workdir: epath.PathLike, build: Callable[[Run], Pipeline], **overrides: Any) -> Self:
+        runtime.enable_compilation_cache()
         folder = locate(workdir)
         stored = read_run(folder)
         run = Run(override(stored.config, overrides), stored.data)

@@ -1,13 +1,14 @@
 """Writes samples. New files are never mixed with old ones, and only anystep's own files are replaced."""
 
 import concurrent.futures
+import contextlib
 import io
 import json
 import shutil
 import tempfile
 import uuid
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -73,32 +74,39 @@ def write_npz(out: epath.Path, batches: Iterable[Batch]) -> int:
 
 
 def write_pngs(out: epath.Path, batches: Iterable[Batch], settings: dict[str, Any]) -> int:
-    """One file for each `name`. Earlier samples go only once all the new ones are made."""
-    staging, names, old = out / STAGING, [], _written(out)
-    staging.rmtree(missing_ok=True)
+    """One file for each `name`. A batch is written while the next is made."""
+    count = 0
+    with replacing(out, settings) as staging, concurrent.futures.ThreadPoolExecutor() as threads:
 
-    def write(name: str, image: np.ndarray) -> None:
-        (staging / name).parent.mkdir(parents=True, exist_ok=True)
-        (staging / name).write_bytes(png_bytes(image))
+        def write(name: str, image: np.ndarray) -> None:
+            (staging / name).parent.mkdir(parents=True, exist_ok=True)
+            (staging / f"{name}.png").write_bytes(png_bytes(image))
 
-    with concurrent.futures.ThreadPoolExecutor() as threads:
         pending: Iterable[None] = ()
         for batch in batches:
-            list(pending)
-            files = [f"{name}.png" for name in batch["name"]]
-            pending = threads.map(write, files, batch["image"])
-            names += files
-        list(pending)
+            count += len(list(pending))
+            pending = threads.map(write, batch["name"], batch["image"])
+        return count + len(list(pending))
 
-    _write_manifest(out, old + names, {})  # so that a kill in between leaves nothing unaccounted for
-    for name in old:
-        (out / name).unlink(missing_ok=True)
-    for name in names:
-        (out / name).parent.mkdir(parents=True, exist_ok=True)
-        (staging / name).replace(out / name)
+
+@contextlib.contextmanager
+def replacing(out: epath.Path, settings: dict[str, Any]) -> Iterator[epath.Path]:
+    """A folder to fill. Only once it is whole do its files replace the earlier ones in `out`."""
+    staging = out / STAGING
     staging.rmtree(missing_ok=True)
-    _write_manifest(out, names, settings)
-    return len(names)
+    staging.mkdir(parents=True)
+    try:
+        yield staging
+        old, new = _written(out), _files(staging)
+        _write_manifest(out, old + new, {})  # so that a kill in between leaves nothing unaccounted for
+        for name in old:
+            (out / name).unlink()
+        for name in new:
+            (out / name).parent.mkdir(parents=True, exist_ok=True)
+            (staging / name).replace(out / name)
+        _write_manifest(out, sorted(new), settings)
+    finally:
+        staging.rmtree(missing_ok=True)
 
 
 def _write_manifest(out: epath.Path, names: list[str], settings: dict[str, Any]) -> None:

@@ -46,6 +46,7 @@ class Pipeline:
     period: int = 1  # divides every device's microbatch
     frozen_for_training: Callable[[Batch], dict[str, Frozen]] = lambda batch: {}
     frozen_for_sampling: dict[str, Frozen] = dataclasses.field(default_factory=dict)
+    encoded_shapes: dict[str, Any] = dataclasses.field(default_factory=dict)  # what `prepare` adds to an example
     on_host: Callable[[Batch], Batch] = lambda batch: batch  # what cannot be compiled: captions → features
     inherit: Callable[[Params, DataSpec], Params] = lambda params, data: params  # another run's weights, made to fit
 

@@ -13,6 +13,7 @@ def _shared() -> dict[str, Any]:
         "init_from": "",  # a workdir or an export whose weights to start from
         "data": {
             "source": "",  # a path, or a choice such as digits, tfds('imagenet2012') or pairs(SOURCES, TARGETS)
+            "layout": "",  # how to read a path given as the source, such as side_by_side('PATH')
             "degrade": "none",  # makes a bridge's sources from single images: outlines, greyscale, blur, masked_centre
             "image_size": 0,  # a side or (height, width); 0 is a built-in source's own
             "channels": 0,  # 0 asks the data
@@ -82,7 +83,7 @@ def bridge(**overrides: Any) -> ConfigDict:
         "network": "unet(channels=64)",  # or any of TiM's DiTs
         "dropout": 0.0,  # in the UNet
         "path": "linear",  # linear, ddbm_ve, ddbm_vp, i2sb, edm, trigflow
-        "preconditioning": "paper",  # paper, ddbm, estimated, or given(target_std, source_std, covariance)
+        "preconditioning": "paper",  # paper, ddbm, or estimated from the data
         "prediction": "x0",  # or score
         "base_noise": 0.0,  # the paper's b
     }

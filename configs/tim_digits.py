@@ -12,7 +12,7 @@ def get_config() -> ConfigDict:
     return base.tim(
         data={"source": "digits"},
         network="dit(width=96, depth=3, heads=3, patch=4)",
-        steps=4000,
+        steps=3000,
         learning_rate=4e-3,
         precision="float32",
         log_every=250,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from absl import logging
 
-from common.choices import choose
+from common.choices import choose, parse
 from common.data import DataSpec
 from common.errors import UserError, require, unknown
 from input_pipeline import catalogue, folders, images, shards
@@ -54,6 +54,11 @@ def is_prepared(source: str) -> bool:
 
 
 def _list(data: Any) -> Listing:
+    if expand(data.source).exists() and data.get("layout"):
+        name, args, kwargs = parse(data.layout, "data.layout")
+        arguments = [repr(str(arg).replace("PATH", data.source)) for arg in args]
+        arguments += [f"{key}={value!r}" for key, value in kwargs.items()]
+        return choose(SOURCES, f"{name}({', '.join(arguments)})", "data.layout")
     if expand(data.source).exists():
         return folders.folder(data.source, data.degrade)
     if data.source in SOURCES or re.fullmatch(r"\w+\(.*", data.source, re.DOTALL):
@@ -116,3 +121,8 @@ def read_sources(path: str, channels: int) -> Iterator[tuple[str, np.ndarray]]:
     """The name and pixels of each image in a file, folder or pattern, at its own size."""
     found = find_images(str(path))
     return ((name, images.to_array(images.decode(ImageFile(file), channels))) for name, file in found.items())
+
+
+def channels_of(path: str) -> int:
+    """1 if every image in a file, folder or pattern is stored as grey."""
+    return 1 if all(images.is_grey(ImageFile(file)) for file in find_images(str(path)).values()) else 3

@@ -5,8 +5,6 @@ from typing import Any
 
 def load(workdir: Any, **overrides: Any) -> Any:
     """A `tim.model.Model` from a workdir, an export or `hf://owner/name`. Overrides are config fields."""
-    from common import runtime  # here, so that the maths can be imported with JAX alone
-    from tim import model, pipeline
+    from tim import model, pipeline  # here, so that the maths can be imported with JAX alone
 
-    runtime.enable_compilation_cache()
     return model.Model.load(workdir, pipeline.build, **overrides)

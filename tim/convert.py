@@ -3,11 +3,16 @@
 import re
 
 import numpy as np
+from ml_collections import ConfigDict
 
+from common.config import override, sides
+from common.data import DataSpec
 from common.errors import require
 from common.modules import Blueprint, Params
 from common.weights import Tensors, from_torch, renamer, shape_of
+from common.workdir import Run
 from tim.dit import DiT
+from tim.parts import Parts
 
 _torch_name = renamer(
     (r"^stem\.", "x_embedder.proj."),
@@ -31,17 +36,38 @@ _torch_name = renamer(
 )
 
 
-def network_choice(tensors: Tensors) -> str:
-    """The `network` field that these tensors' shapes imply."""
-    width, _, patch, _ = shape_of(tensors, "x_embedder.proj.weight", 4)
-    depth = 1 + max((int(name.split(".")[1]) for name in tensors if re.match(r"blocks\.\d+\.", name)), default=0)
-    heads = width // shape_of(tensors, "blocks.0.attn.q_norm.weight", 1)[0]
-    rank = shape_of(tensors, "blocks.0.adaLN_modulation.fc1_g.weight", 2)[0]
-    return f"dit(width={width}, depth={depth}, heads={heads}, patch={patch}, rank={rank}, official_rope=True)"
+def from_official(config: ConfigDict, tensors: Tensors) -> tuple[Run, Params]:
+    width, channels, patch, _ = shape_of(tensors, "x_embedder.proj.weight", 4)
+    captioned = any(name.startswith("y_embedder.mlp.") for name in tensors)
+    classes = 0 if captioned else shape_of(tensors, "y_embedder.embedding_table.weight", 2)[0] - 1
+    pixel_channels = channels if config.autoencoder == "none" else 3
+    data = DataSpec(*sides(config.data.image_size), pixel_channels, tuple(map(str, range(classes))), 0, captioned)
+    # The projector was trained against the authors' REPA encoder, and serves nothing else.
+    config = override(config, {"repa": "none", "repa_layer": 0})
+    given = Parts(Run(config, data))
+
+    sizes = {
+        "width": width,
+        "depth": 1 + max((int(name.split(".")[1]) for name in tensors if re.match(r"blocks\.\d+\.", name)), default=0),
+        "heads": width // shape_of(tensors, "blocks.0.attn.q_norm.weight", 1)[0],
+        "patch": patch,
+        "rank": shape_of(tensors, "blocks.0.adaLN_modulation.fc1_g.weight", 2)[0],
+        "official_rope": True,
+    }
+    if channels != given.channels:
+        sizes["channels"] = channels
+    if captioned:
+        require(given.text_encoder, "These weights are for text. Use --config=tim_released_t2i.")
+        text_width = shape_of(tensors, "y_embedder.norm.weight", 1)[0]
+        if given.text_encoder and text_width != given.text_encoder.width:
+            sizes["text_width"] = text_width
+    network = f"dit({', '.join(f'{name}={value}' for name, value in sizes.items())})"
+    run = Run(override(config, {"network": network}), data)
+    return run, convert(Parts(run).blueprint, tensors)
 
 
 def convert(blueprint: Blueprint[DiT], tensors: Tensors) -> Params:
-    """REPA's projector serves only training against the authors' encoder, so a model without one drops it."""
+    """Separates the fused q, k and v, and drops the projector unless the network has one."""
     separate = {}
     for name, tensor in tensors.items():
         if fused := re.fullmatch(r"(.*attn\.)(qkv|kv)(\.\w+)", name):

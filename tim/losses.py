@@ -64,13 +64,17 @@ def cosine_distance(a: Array, b: Array) -> Array:
     return 1 - row_mean((a * b).sum(-1))
 
 
+def draw_rows(objective: Objective, transport: Transport, x: Array, condition: Any, keys: Array) -> Rows:
+    """Each row's noise and times follow from its key [B]."""
+    time_keys, noise_keys = split_rows(keys, 2)
+    return Rows(x, normal_rows(noise_keys, x.shape[1:]), *objective.draw_times(transport.clock, time_keys), condition)
+
+
 def transition_loss(
     method: Method, network: Callable[..., Any], x: Array, condition: Any, keys: Array, **options: Any
 ) -> Loss:
-    """Draws each row's noise and times from its key [B]; see `loss_on_rows`."""
-    time_keys, noise_keys = split_rows(keys, 2)
-    t, r = method.objective.draw_times(method.transport.clock, time_keys)
-    return loss_on_rows(method, network, Rows(x, normal_rows(noise_keys, x.shape[1:]), t, r, condition), **options)
+    """The loss on a batch of data `x`, with a key for each row. The options are those of `loss_on_rows`."""
+    return loss_on_rows(method, network, draw_rows(method.objective, method.transport, x, condition, keys), **options)
 
 
 def loss_on_rows(

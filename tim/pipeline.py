@@ -31,10 +31,14 @@ def build(run: Run) -> Pipeline:
     require(run.config.pipeline == "tim", "This is a bridge model. Load it with bridge.load.")
     parts = Parts(run)
     autoencoder, text_encoder = parts.autoencoder, parts.text_encoder
-    shared = {}
+    shared, encoded = {}, {}
+    if autoencoder:
+        latent = run.data.height // parts.downscale, run.data.width // parts.downscale, parts.channels
+        encoded["latent"] = jax.ShapeDtypeStruct(latent, np.float16)
     if text_encoder:
         shape = (1, text_encoder.length, text_encoder.width)
         shapes = {"text": jax.ShapeDtypeStruct(shape, np.float32), "text_mask": jax.ShapeDtypeStruct(shape[:2], bool)}
+        encoded |= {name: x.update(shape=x.shape[1:]) for name, x in shapes.items()}
         empty = functools.cache(lambda: parts.encode_captions({"caption": [""]}))
         shared["empty_caption"] = Frozen(shapes, lambda: {name: empty()[name] for name in shapes})
 
@@ -56,6 +60,7 @@ def build(run: Run) -> Pipeline:
         period=parts.method.objective.pattern.denominator,
         frozen_for_training=frozen_for_training,
         frozen_for_sampling=shared | decoder,
+        encoded_shapes=encoded,
         on_host=parts.encode_captions,
         inherit=functools.partial(_inherit, run.data),
     )
@@ -64,7 +69,7 @@ def build(run: Run) -> Pipeline:
 def _loss(parts: Parts, params: Params, batch: Batch, keys: Array, context: Context) -> tuple[Array, dict[str, Array]]:
     config = parts.run.config
     latent_keys, dropout_keys, loss_keys = split_rows(keys, 3)
-    x = _data(parts, batch, latent_keys, context)
+    x = _data(parts, batch, latent_keys, context.frozen)
     transport, null = parts.transport(x.shape[1:3]), parts.no_condition(context.frozen, batch, len(x))
     dropped = uniform_rows(dropout_keys) < config.condition_dropout
     condition = jax.tree.map(lambda a, b: jnp.where(per_row(dropped, a), b, a), parts.condition(batch), null)
@@ -86,14 +91,21 @@ def _loss(parts: Parts, params: Params, batch: Batch, keys: Array, context: Cont
     return value, metrics
 
 
-def _data(parts: Parts, batch: Batch, keys: Array, context: Context) -> Array:
+def flow(run: Run, params: Params, batch: Batch, keys: Array, frozen: dict[str, Any]) -> tuple[Any, ...]:
+    """The network, transport, data and condition that the loss would use, for studying a checkpoint."""
+    parts = Parts(run)
+    x = _data(parts, batch, keys, frozen)
+    return parts.network(params), parts.transport(x.shape[1:3]), x, parts.condition(batch)
+
+
+def _data(parts: Parts, batch: Batch, keys: Array, frozen: dict[str, Any]) -> Array:
     """Pixels, or a draw from the autoencoder's posterior."""
     if not parts.autoencoder:
         return to_float(batch["image"])
     if "latent" in batch:
         mean, std = batch["latent"], batch.get("latent_std")
     else:
-        mean, std = parts.autoencoder.encode(context.frozen["encoder"], to_float(batch["image"]), parts.dtype)
+        mean, std = parts.autoencoder.encode(frozen["encoder"], to_float(batch["image"]), parts.dtype)
     return mean.astype(jnp.float32) + (0 if std is None else std * normal_rows(keys, mean.shape[1:]))
 
 
@@ -131,7 +143,7 @@ def _sampling(parts: Parts, name: str, size: tuple[int, int]) -> Sampling:
         x = samplers.sample(
             sampler, transport, f, normal_rows(start_keys, shape), step_keys, knobs.steps, knobs.progress
         )
-        if not parts.autoencoder:
+        if "decoder" not in frozen:
             return x
         images = parts.autoencoder.decode(frozen["decoder"], x, parts.dtype).astype(jnp.float32)
         return images if parts.run.data.channels == 3 else images.mean(-1, keepdims=True)

@@ -1,0 +1,74 @@
+"""A trained bridge, for use from Python."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from PIL import Image
+
+from bridge.pipeline import Parts
+from common import model
+from common.data import Batch
+from common.errors import require
+
+
+class Model(model.Model):
+    def translate(
+        self,
+        sources: Iterable[Any],
+        *,
+        steps: int = 4,
+        seed: int = 0,
+        size: tuple[int, int] | None = None,
+        sampler: str | None = None,
+    ) -> Any:
+        """Sources [N, H, W, C] in [−1, 1] → images of the same size. A list of mixed sizes gives a list."""
+        rows = [self.request(np.asarray(source), size) for source in sources]
+        require(rows, "Give at least one source.")
+        batches = self.generate(rows, steps=steps, seed=seed, size=size, sampler=sampler)
+        images = [image for batch in batches for image in self.results(batch)]
+        return np.stack(images) if len({image.shape for image in images}) == 1 else images
+
+    def denoise(self, x: ArrayLike, t: ArrayLike, source: ArrayLike) -> jax.Array:
+        """The preconditioned, unclipped estimate of x₀ from a point x of the path at time t."""
+        x, source = jnp.asarray(x, jnp.float32), jnp.asarray(source, jnp.float32)
+        return self._denoise(self.params, x, jnp.broadcast_to(jnp.asarray(t, jnp.float32), len(x)), source)
+
+    def request(self, source: np.ndarray, size: tuple[int, int] | None) -> Batch:
+        """The network works at `size`, or else at the scale it was trained at, and `results` restores the source's."""
+        channels = self.run.data.source_channels
+        valid = source.ndim == 3 and source.shape[-1] == channels and source.size
+        require(valid, f"Sources must be [count, height, width, {channels}], not each of shape {source.shape}.")
+        require(
+            source.dtype.kind not in "iub", "Sources must be floats in [−1, 1]. For uint8, pass pixels / 127.5 − 1."
+        )
+        working = size or self._working_size(*source.shape[:2])
+        return {"source": _resized(source.astype(np.float32), working), "original_size": source.shape[:2]}
+
+    def results(self, batch: Batch) -> list[np.ndarray]:
+        return [_resized(image, size) for image, size in zip(batch["generated"], batch["original_size"], strict=True)]
+
+    def _working_size(self, height: int, width: int) -> tuple[int, int]:
+        if (height, width) == self.size or (height, width) in map(tuple, self.run.config.data.buckets):
+            return height, width
+        if self.run.config.data.fit == "stretch":
+            return self.size
+        scale = max(self.size[0] / height, self.size[1] / width)
+        # Each shape compiles once, so they come from a coarse grid.
+        grain = self.pipeline.stride * max(1, min(self.size) // (8 * self.pipeline.stride))
+        return grain * max(1, round(height * scale / grain)), grain * max(1, round(width * scale / grain))
+
+    @functools.cached_property
+    def _denoise(self) -> Any:
+        return jax.jit(Parts(self.run).denoise)
+
+
+def _resized(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    if image.shape[:2] == tuple(size):
+        return image
+    planes = [Image.fromarray(plane).resize(size[::-1], Image.Resampling.BICUBIC) for plane in image.transpose(2, 0, 1)]
+    return np.stack(planes, -1).clip(-1, 1)

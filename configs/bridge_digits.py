@@ -1,0 +1,19 @@
+"""The quick start for translation: outlines → 8 × 8 digits, in under three minutes on two cores.
+
+python main.py --config=configs/bridge_digits.py --workdir=runs/bridge_digits
+"""
+
+from ml_collections import ConfigDict
+
+from configs import base
+
+
+def get_config() -> ConfigDict:
+    return base.bridge(
+        data={"source": "digits", "degrade": "outlines"},
+        network="dit(width=96, depth=3, heads=3, patch=4)",
+        steps=3000,
+        learning_rate=4e-3,
+        precision="float32",
+        log_every=250,
+    )

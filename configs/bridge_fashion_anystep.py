@@ -1,0 +1,18 @@
+"""Outlines → Fashion-MNIST with the any-step bridge, in about five minutes on two cores.
+
+python main.py --config=configs/bridge_fashion_anystep.py --workdir=runs/bridge_fashion_anystep
+"""
+
+from ml_collections import ConfigDict
+
+from configs import base
+
+
+def get_config() -> ConfigDict:
+    return base.bridge(
+        data={"source": "fashion_mnist", "degrade": "outlines"},
+        network="dit_tiny(patch=4)",
+        steps=2500,
+        learning_rate=4e-3,
+        log_every=250,
+    )

@@ -1,0 +1,16 @@
+"""Your own pairs, in pixel space, sized for one GPU. Single images get their outlines as sources.
+
+python main.py --config=configs/bridge_folder.py --config.data.source=PATH --workdir=runs/mine
+"""
+
+from ml_collections import ConfigDict
+
+from configs import base
+
+
+def get_config() -> ConfigDict:
+    return base.bridge(
+        data={"image_size": 64, "flip": True},
+        network="unet(channels=64, multipliers=(1, 2, 3, 4), attention_levels=(2, 3))",
+        steps=50_000,
+    )

@@ -1,0 +1,10 @@
+"""SDB's base noise b, which buys diversity (Fig. 21).
+
+python main.py sweep --sweep=base_noise --config=configs/bridge_digits.py --workdir=runs/base_noise
+"""
+
+from typing import Any
+
+
+def get_sweep() -> dict[str, dict[str, Any]]:
+    return {str(b): {"method": "sdb", "base_noise": b} for b in (0.0, 0.25, 0.5, 1.0)}

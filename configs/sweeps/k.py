@@ -1,0 +1,10 @@
+"""SDB's Fig. 8: where along the linear path the noise peaks.
+
+python main.py sweep --sweep=k --config=configs/bridge_digits.py --workdir=runs/k
+"""
+
+from typing import Any
+
+
+def get_sweep() -> dict[str, dict[str, Any]]:
+    return {str(k): {"method": "sdb", "path": f"linear(k={k})"} for k in (0.5, 1.0, 2.0)}

@@ -1,0 +1,17 @@
+"""Your own images, in pixel space, sized for one GPU. Subfolders are classes; captions make it text to image.
+
+python main.py --config=configs/tim_folder.py --config.data.source=PATH --workdir=runs/mine
+"""
+
+from ml_collections import ConfigDict
+
+from configs import base
+
+
+def get_config() -> ConfigDict:
+    return base.tim(
+        data={"image_size": 64, "flip": True},
+        network="dit_s(patch=4)",
+        steps=50_000,
+        batch_size=128,
+    )

@@ -1,0 +1,18 @@
+"""The authors' released 512 px model, c2i_model_512.safetensors in GoodEnough/TiM-C2I on the Hugging Face Hub.
+
+    python main.py import --config=configs/tim_released_512.py --weights=c2i_model_512.safetensors --workdir=runs/released_512
+
+It was trained with OT-FM. Tested on seeded weights of its shapes, not on the released file.
+"""
+
+from ml_collections import ConfigDict
+
+from configs import base, tim_xl1_512
+
+
+def get_config() -> ConfigDict:
+    return base.updated(
+        tim_xl1_512.get_config(),
+        network="dit(width=1152, depth=28, heads=16, patch=1, rank=384, official_rope=True)",
+        transport="ot_fm",
+    )
