@@ -1,7 +1,7 @@
 """The any-step bridge: TiM's loss and samplers, on the bridge's own flow.
 
-Given the source y, u = (x_t − β y) / (α + γ) = (1 − τ) x₀ + τ z with τ = γ / (α + γ). So every bridge is OT-FM from z to
-x₀ on another clock. A bridge's start hides z, but u's does not: one call from τ = 1 keeps all the diversity.
+Given the source y, u = (x_t − β y) / (α + γ) = (1 − τ) x₀ + τ z with τ = γ / (α + γ). So every bridge is OT-FM from
+z to x₀ on another clock. A bridge's start hides z, but u's does not: one call from τ = 1 keeps all the diversity.
 """
 
 from typing import Any
@@ -19,6 +19,7 @@ from tim import samplers
 from tim.derivatives import Network
 from tim.dit import DITS, DiT
 from tim.losses import Method, transition_loss
+from tim.outputs import OUTPUTS, as_transition
 
 __all__ = ["DITS", "AnyStep", "DiT", "to_flow"]  # either kind of bridge may use TiM's network
 
@@ -36,14 +37,18 @@ class AnyStep:
 
     def __init__(self, config: ConfigDict):
         self.method, self.path = Method.of(config), choose(PATHS, config.path, "path")
+        self.output = choose(OUTPUTS, config.output, "output")
         self.period = self.method.objective.pattern.denominator
         self.default_sampler = self.method.objective.sampler
         require(parse(config.transport, "transport").name == "ot_fm", "The any-step bridge's transport must be ot_fm.")
         for field, unused in ("base_noise", 0), ("prediction", "x0"), ("preconditioning", "paper"):
             require(config[field] == unused, f"{field} belongs to SDB. Add --config.method=sdb, or leave it out.")
 
+    def transition(self, network: Network) -> Network:
+        return as_transition(network, self.method.transport, self.output)
+
     def loss(self, network: Network, target: Array, source: Array, condition: Any, keys: Array) -> tuple[Array, Any]:
-        return transition_loss(self.method, network, target, condition, keys)[:2]
+        return transition_loss(self.method, self.transition(network), target, condition, keys)[:2]
 
     def sampler(self, name: str) -> samplers.Sampler:
         return choose(samplers.SAMPLERS, name, "sampler")
@@ -52,9 +57,9 @@ class AnyStep:
         self, sampler: Any, network: Network, source: Array, condition: Any, keys: Array, knobs: Knobs
     ) -> Array:
         start_keys, step_keys = split_rows(keys, 2)
-        f, noise = samplers.conditioned(network, condition), normal_rows(start_keys, source.shape[1:])
+        f, noise = samplers.conditioned(self.transition(network), condition), normal_rows(start_keys, source.shape[1:])
         return samplers.sample(sampler, self.method.transport, f, noise, step_keys, knobs.steps, knobs.progress)
 
     def denoise(self, network: Network, x: Array, t: Array, source: Array, condition: Any) -> Array:
         u, tau = to_flow(self.path, x, t, source)
-        return self.method.transport.jump(u, network(u, tau, tau, condition), tau, jnp.zeros_like(tau))
+        return self.method.transport.ends(u, self.transition(network)(u, tau, tau, condition), tau)[0]

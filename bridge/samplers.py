@@ -135,8 +135,8 @@ def dbim(eta: float = 0.0, order: int = 1) -> Sampler:
 
     def step(bridge: Bridge, x: Array, previous: Array, at: Position, noise: Array) -> tuple[Array, Array]:
         denoised, ratio = bridge.denoise(x, at.t), bridge.level_ratio(at.t, at.s)
-        kept = jnp.where(at.left > 1, jnp.sqrt(1 - eta**2 * (1 - ratio**2)), 1)
-        x = bridge.renoise(x, denoised, at.t, at.s, jnp.where(at.t < bridge.path.end, kept, 0), noise)
+        kept = jnp.where(at.t < bridge.path.end, jnp.sqrt(1 - eta**2 * (1 - ratio**2)), 0)
+        x = bridge.renoise(x, denoised, at.t, at.s, kept, jnp.where(at.left > 1, noise, 0))
         if order == 2:
             slope = (denoised - previous) / -jnp.log(bridge.level_ratio(at.before, at.t))
             correction = bridge.path.at(at.s).alpha * (ratio - 1 - jnp.log(ratio)) * slope

@@ -17,7 +17,7 @@ from common.model import Model
 from common.modules import Params
 from common.pipeline import Pipeline
 from common.step import Trainer
-from common.workdir import Run, check_inheritable, check_trainable, locate, read_run
+from common.workdir import Run, check_inheritable, check_trainable, has_checkpoint, locate, read_run
 from input_pipeline import loader, sources
 from input_pipeline.dataset import Dataset
 
@@ -30,6 +30,8 @@ def run(config: ConfigDict, workdir: str) -> int:
     trainer = Trainer(run.config, pipeline)
     _check_data(run, pipeline, dataset)
     check_trainable(folder, run)
+    if config.init_from and not has_checkpoint(folder):
+        check_inheritable(read_run(locate(config.init_from)), run)
 
     def batches(start_step: int) -> Iterator[Batch]:
         return loader.train_batches(
@@ -70,7 +72,6 @@ def _check_data(run: Run, pipeline: Pipeline, dataset: Dataset) -> None:
 def _inherited(run: Run, pipeline: Pipeline) -> Params | None:
     if not run.config.init_from:
         return None
-    check_inheritable(read_run(locate(run.config.init_from)), run)
     parent = setup.open_model(run.config.init_from, {})
     weights = pipeline.inherit(jax.tree.map(np.asarray, parent.params), parent.run.data)
     for name, value in weights.items():

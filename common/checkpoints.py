@@ -51,6 +51,14 @@ class Checkpoints:
         restored = self._manager.restore(self.latest, args=items)
         return restored["state"]._replace(ema=restored["ema"]), restored["progress"]
 
+    def set_aside(self, step: int) -> None:
+        """For a state that no finite step followed. If it was saved, the one before it becomes the latest."""
+        self._manager.wait_until_finished()
+        if self.latest == step and len(self._manager.all_steps()) > 1 and jax.process_index() == 0:
+            aside = self._manager.directory / f"diverged_{step}"
+            aside.rmtree(missing_ok=True)
+            (self._manager.directory / str(step)).rename(aside)
+
     def check(self) -> None:
         """Raises if a save has failed in the background."""
         with self._plain_failures():

@@ -1,7 +1,9 @@
 """Config files, and `--config.a.b=value` overrides."""
 
 import ast
+import functools
 import math
+import operator
 import runpy
 from collections.abc import Mapping
 from pathlib import Path
@@ -44,7 +46,9 @@ def override(config: ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
     for name, value in values.items():
         if name not in fields:
             raise unknown("config field", name, fields)
-        config[name] = _read(name, value, fields[name]) if isinstance(value, str) else value
+        *groups, last = name.split(".")
+        group = functools.reduce(operator.getitem, groups, config)
+        group[last] = _read(name, value, fields[name]) if isinstance(value, str) else value
     _check(flatten(config))
     return config.lock()
 

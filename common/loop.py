@@ -20,6 +20,7 @@ from jax.experimental import multihost_utils
 from common import lock, pictures
 from common.checkpoints import Checkpoints
 from common.data import Batch
+from common.errors import UserError
 from common.model import Model
 from common.modules import Params
 from common.parallel import put, require_fits
@@ -107,7 +108,13 @@ def _run_steps(
             # Reading one step behind keeps the device busy.
             while len(unread) > (0 if log or save else 1):
                 metrics, its_step = unread.pop(0)
-                progress.add(jax.device_get(metrics), its_step)
+                progress.add(jax.device_get(metrics))
+                if progress.diverged:
+                    checkpoints.set_aside(its_step - progress.skipped_in_a_row)
+                    raise UserError(
+                        f"The loss or its gradient was not finite for {progress.skipped_in_a_row} steps in a row, up to "
+                        f"step {its_step}. The last good checkpoint is intact. Lower --config.learning_rate and rerun."
+                    )
 
             if log or due(config.sample_every):
                 model.params, model.step = layout.leave(state.ema), step

@@ -20,7 +20,7 @@ from common.errors import require
 from common.modules import Params
 from common.parallel import mesh, put
 from common.pipeline import Knobs, Pipeline, Sampling, load_all
-from common.workdir import Run, locate, read_run
+from common.workdir import RELOCATABLE, RESUMABLE, Run, locate, read_run
 
 LARGEST_SIDE = 4096
 LARGEST_BATCH = 256  # for each device
@@ -42,6 +42,8 @@ class Model:
         folder = locate(workdir)
         stored = read_run(folder)
         run = Run(override(stored.config, overrides), stored.data)
+        for field in overrides.keys() - RESUMABLE - RELOCATABLE:
+            require(field.startswith("data."), f"The config field {field} is part of the trained model. Leave it out.")
         pipeline = build(run)
         return cls(run, pipeline, *exports.read_weights(folder, pipeline.blueprint.shapes))
 

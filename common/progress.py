@@ -3,8 +3,6 @@
 import dataclasses
 from typing import Any
 
-from common.errors import require
-
 MOST_SKIPS_IN_A_ROW = 10
 
 
@@ -15,19 +13,18 @@ class Progress:
     skipped: int = 0
     skipped_in_a_row: int = 0
 
-    def add(self, metrics: dict[str, Any], step: int) -> None:
+    def add(self, metrics: dict[str, Any]) -> None:
         if not metrics.pop("finite"):
             self.skipped += 1
             self.skipped_in_a_row += 1
-            require(
-                self.skipped_in_a_row < MOST_SKIPS_IN_A_ROW,
-                f"The loss or its gradient was not finite for {MOST_SKIPS_IN_A_ROW} steps in a row, up to step {step}. "
-                "The last good checkpoint is intact. Lower --config.learning_rate and run again.",
-            )
             return
         self.steps += 1
         self.skipped_in_a_row = 0
         self.totals = {name: self.totals.get(name, 0.0) + float(value) for name, value in metrics.items()}
+
+    @property
+    def diverged(self) -> bool:
+        return self.skipped_in_a_row >= MOST_SKIPS_IN_A_ROW
 
     def pop_means(self) -> dict[str, float]:
         means = {name: total / self.steps for name, total in self.totals.items()}

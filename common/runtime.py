@@ -22,10 +22,10 @@ def enable_compilation_cache() -> None:
 def configure_process() -> None:
     """For the command line, which owns its process."""
     enable_compilation_cache()
-    if platform.libc_ver()[0] == "glibc":
+    if platform.libc_ver()[0] == "glibc" and jax.default_backend() == "cpu":
         # XLA's CPU backend frees its working memory after each call, and glibc would have it faulted in afresh.
-        trim_threshold, mmap_max, arena_max = -1, -4, -8
-        for setting, value in (trim_threshold, -1), (mmap_max, 0), (arena_max, 1):
+        trim_threshold, mmap_max = -1, -4
+        for setting, value in (trim_threshold, -1), (mmap_max, 0):
             ctypes.CDLL(None).mallopt(setting, value)
 
 

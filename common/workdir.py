@@ -25,9 +25,11 @@ RESUMABLE = frozenset(
     "keep_checkpoints profile_step sample_every sample_steps sampler guidance guidance_interval evaluate_every "
     "evaluate_steps evaluate_count evaluate_split features".split()
 )
+# What a trained model may also be given, since it names files that can move.
+RELOCATABLE = frozenset("autoencoder text_encoder repa".split())
 # What gives the weights their meaning, so that fine-tuning must keep it.
 INHERITED = frozenset(
-    "pipeline network transport autoencoder text_encoder method path preconditioning prediction".split()
+    "pipeline network transport output autoencoder text_encoder method path preconditioning prediction".split()
 )
 
 

@@ -51,6 +51,7 @@ def _transition_loss() -> dict[str, Any]:
     return {
         "transport": "ot_fm",  # tim/transports.py
         "objective": "transition",  # transition, diffusion, consistency, meanflow, ctm, pcm, shortcut
+        "output": "direct",  # the network outputs f, or with `image` the picture that f implies
         "derivative": "jvp",  # or dde(epsilon=0.005)
         "weighting": "sqrt('tan')",  # reciprocal, soft_min_snr, sqrt, square or uniform, of 't', 'odds' or 'tan'
     }

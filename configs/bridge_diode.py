@@ -15,7 +15,8 @@ def get_config() -> ConfigDict:
     return base.updated(
         bridge_edges2handbags.get_config(),
         data={"layout": "pairs('PATH/**/*_normal.png', 'PATH/**/*.png')", "image_size": 256},
-        network="unet(channels=256, multipliers=(1, 1, 2, 2, 4, 4), blocks=2, attention_levels=(3, 4, 5), head_width=64)",
+        network="unet(channels=256, multipliers=(1, 1, 2, 2, 4, 4), blocks=2, "
+        "attention_levels=(3, 4, 5), head_width=64)",
         path="linear(gamma_max=0.25)",
         sampler="sdb(eta=1.0, rho=0.8)",
         steps=1_800_000,

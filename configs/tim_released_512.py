@@ -1,6 +1,6 @@
 """The authors' released 512 px model, c2i_model_512.safetensors in GoodEnough/TiM-C2I on the Hugging Face Hub.
 
-    python main.py import --config=configs/tim_released_512.py --weights=c2i_model_512.safetensors --workdir=runs/released_512
+    python main.py import --config=configs/tim_released_512.py --weights=FILE --workdir=runs/released_512
 
 It was trained with OT-FM. Tested on seeded weights of its shapes, not on the released file.
 """

@@ -1,4 +1,36 @@
 import os
+import sys
+import tempfile
+
+import pytest
 
 os.environ["JAX_PLATFORMS"] = os.environ.get("ANYSTEP_TEST_PLATFORM", "cpu")
 os.environ["NO_GCE_CHECK"] = "true"  # keeps TFDS off the network
+_cache = tempfile.TemporaryDirectory()
+os.environ["ANYSTEP_CACHE"] = os.environ.get("ANYSTEP_TEST_CACHE", _cache.name)
+
+
+@pytest.fixture
+def float64():
+    import jax
+
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture(scope="session")
+def anystep():
+    """Runs the command line in this process, and returns its exit status."""
+    import main
+
+    def run(*arguments):
+        main.FLAGS.unparse_flags()
+        argv, sys.argv = sys.argv, ["anystep", *map(str, arguments)]
+        try:
+            with pytest.raises(SystemExit) as exit_info:
+                main.run()
+        finally:
+            sys.argv = argv
+        return exit_info.value.code
+
+    return run

@@ -69,6 +69,9 @@ def from_official(config: ConfigDict, tensors: Tensors) -> tuple[Run, Params]:
 def convert(blueprint: Blueprint[DiT], tensors: Tensors) -> Params:
     """Separates the fused q, k and v, and drops the projector unless the network has one."""
     separate = {}
+    for name in map(_torch_name, blueprint.shapes):
+        fused_name = re.sub(r"\.attn\.[qkv]\.", ".attn.qkv.", re.sub(r"cross_attn\.[kv]\.", "cross_attn.kv.", name))
+        require(fused_name in tensors, f"The weights lack tensor {fused_name}. Are they for this kind of model?")
     for name, tensor in tensors.items():
         if fused := re.fullmatch(r"(.*attn\.)(qkv|kv)(\.\w+)", name):
             prefix, letters, leaf = fused.groups()

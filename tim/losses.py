@@ -125,13 +125,21 @@ def _predict(method: Method, network: Callable[..., tuple[Array, Any]], rows: Ro
     if objective.hop or objective.halve:
         target = composed_target(output, transport, objective, moving)
         return *forward(network, transport, rows), join(still_target, target), None
+    along = _on_model_flow(output, transport, moving) if objective.model_tangent else moving
     if epsilon is not None:
-        prediction, df_dt = forward(network, transport, rows), finite_difference(output, transport, moving, epsilon)
+        prediction, df_dt = forward(network, transport, rows), finite_difference(output, transport, along, epsilon)
     else:  # the JVP's primal is the r < t rows' training pass
-        f, df_dt, extras = push_forward(network, transport, moving)
+        f, df_dt, extras = push_forward(network, transport, along)
         prediction = join(forward(network, transport, still) if len(still.x) else None, (f, extras))
     df_dt = jax.lax.stop_gradient(df_dt)
     return *prediction, join(still_target, transition_target(transport, moving, df_dt)), df_dt
+
+
+def _on_model_flow(network: Network, transport: Transport, rows: Rows) -> Rows:
+    """The same x_t, on the path between the x and ε that the model expects there."""
+    x_t = transport.noised(rows.x, rows.noise, rows.t)
+    x, noise = transport.ends(x_t, jax.lax.stop_gradient(network(x_t, rows.t, rows.t, rows.condition)), rows.t)
+    return rows._replace(x=x, noise=noise)
 
 
 def _split(objective: Objective, tree: Any) -> tuple[Any, Any]:

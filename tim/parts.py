@@ -20,6 +20,7 @@ from common.workdir import Run
 from tim.derivatives import Network
 from tim.dit import DITS, Alignment, DiT, Text
 from tim.losses import Method
+from tim.outputs import OUTPUTS, as_transition
 from tim.transports import Transport
 
 
@@ -44,6 +45,7 @@ class Parts:
     def __post_init__(self) -> None:
         config, data = self.run.config, self.run.data
         self.method = Method.of(config)
+        self.output = choose(OUTPUTS, config.output, "output")
         self.size = choose(DITS, config.network, "network")
         self.autoencoder = choose(AUTOENCODERS, config.autoencoder, "autoencoder")
         self.repa = choose(PATCH_ENCODERS, config.repa, "repa")
@@ -82,7 +84,7 @@ class Parts:
         return self.method.transport.with_shift(math.sqrt(math.prod(shape)) * self.downscale / base if base else 1.0)
 
     def network(self, params: Params) -> Network:
-        return self.method.transport.feeding(self.blueprint.bind(params))
+        return as_transition(self.blueprint.bind(params), self.method.transport, self.output)
 
     def condition(self, batch: Batch) -> Any:
         if self.text_encoder:

@@ -19,6 +19,7 @@ from common.workdir import Run
 from tim import samplers
 from tim.derivatives import Rows
 from tim.losses import cosine_distance, transition_loss
+from tim.outputs import as_transition
 from tim.parts import Parts
 
 
@@ -76,7 +77,7 @@ def _loss(parts: Parts, params: Params, batch: Batch, keys: Array, context: Cont
 
     value, metrics, projection = transition_loss(
         parts.method._replace(transport=transport),
-        transport.feeding(parts.blueprint.bind(params).with_projection),
+        as_transition(parts.blueprint.bind(params).with_projection, transport, parts.output),
         x,
         condition,
         loss_keys,

@@ -110,7 +110,7 @@ def sde(rho: float = 0.2) -> Sampler:
 
     def step(transport: Transport, f: Field, x: Array, t: Array, r: Array, noise: Array) -> Array:
         now, rate, output = transport.at(t), transport.rates(t), f(x, t, r)
-        predicted_noise = (now.alpha * output - now.alpha_hat * x) / now.determinant
+        predicted_noise = transport.ends(x, output, t)[1]
         strength = rho * (now.alpha * rate.sigma - rate.alpha * now.sigma) * (t - r)
         # As in the authors' code, the first and the last step are deterministic.
         strength = jnp.where((t < transport.clock.high) & (r > transport.clock.low), strength, 0)

@@ -79,6 +79,12 @@ class Transport:
         now = self.at(t)
         return mix(now.alpha_hat, x, now.sigma_hat, noise)
 
+    def ends(self, x_t: Array, f: Array, t: Array) -> tuple[Array, Array]:
+        """The x and ε that x_t and an r = t prediction imply."""
+        now = self.at(jnp.maximum(t, EARLIEST))
+        alpha, sigma, alpha_hat, sigma_hat = (value / now.determinant for value in now)
+        return mix(sigma_hat, x_t, -sigma, f), mix(-alpha_hat, x_t, alpha, f)
+
     def transition(self, t: Array, r: Array) -> tuple[Array, Array]:
         """A and B of the jump x_r = A x_t + B f."""
         now, then = self.at(jnp.where(t < EARLIEST, EARLIEST, t)), self.at(r)
@@ -94,10 +100,6 @@ class Transport:
         """B / ∂_t B, which scales the derivative in the target. It is positive for r < t."""
         b, rate = self.transition(t, r)[1], _derivative(lambda t: self.transition(t, r)[1], t)
         return jnp.where(r < t, jnp.minimum(jnp.abs(b / rate), LARGEST_LEVER), 0)
-
-    def feeding(self, network: Callable[..., Any]) -> Callable[..., Any]:
-        """f(x, t, r, condition) for a network that takes its times as c_noise."""
-        return lambda x, t, r, condition: network(x, self.clock.c_noise(t), self.clock.c_noise(r), condition)
 
     def with_shift(self, shift: float) -> "Transport":
         return Transport(self.formula, dataclasses.replace(self.clock, shift=shift))

@@ -1,0 +1,64 @@
+"""The trainer, on a model small enough to follow by hand."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from common.layers import Linear
+from common.modules import Blueprint
+from common.optimizers import ema_decay, linear, muon
+from common.pipeline import Pipeline
+from common.step import Trainer
+from configs import base
+
+
+def regression(**fields):
+    blueprint = Blueprint(lambda rngs: Linear(3, 1, rngs=rngs))
+
+    def loss(params, batch, keys, context):
+        value = ((blueprint.bind(params)(batch["x"]) - 1) ** 2).mean()
+        return value, {"loss": value}
+
+    trainer = Trainer(base.tim(optimizer="adamw", schedule="constant", **fields), Pipeline(blueprint, loss, None, 1))
+    return trainer, trainer.initial_state()
+
+
+def test_a_step_that_is_not_finite_changes_nothing_but_the_count():
+    trainer, state = regression()
+    before = jax.tree.map(np.array, state)
+    state, metrics = trainer.step(state, {}, trainer.layout.put_batch({"x": np.full((4, 3), np.nan, np.float32)}))
+    assert not metrics["finite"] and state.step == 1
+    jax.tree.map(np.testing.assert_array_equal, state[1:], before[1:])
+
+
+def test_the_average_forgets_the_random_start():
+    trainer, state = regression(learning_rate=0.1)
+    state, _ = trainer.step(state, {}, trainer.layout.put_batch({"x": np.zeros((4, 3), np.float32)}))
+    assert state.params["bias"][0] == pytest.approx(0.1, rel=1e-4)  # Adam's first step is the learning rate
+    jax.tree.map(np.testing.assert_allclose, state.ema, state.params)
+    assert ema_decay(jnp.array(10**6), 0.9999) == pytest.approx(0.9999)
+
+
+def test_the_linear_schedule():
+    factors = linear(warmup=9, hold=0.5)(jnp.array([0, 9, 50, 75, 100]), 100)
+    np.testing.assert_allclose(factors, [0.1, 1, 1, 0.5, 0])
+
+
+def test_muon_orthogonalises_hidden_matrices_alone():
+    gradient = jax.random.normal(jax.random.key(0), (3, 3, 2, 4)) * jnp.array([1, 2, 4, 8])
+    grads = {"down.0.conv.kernel": gradient, "stem.kernel": gradient}
+    optimizer = muon(decay=0.0)
+    updates, _ = jax.jit(optimizer.update)(grads, optimizer.init(grads), grads)
+    singular = np.linalg.svd(updates["down.0.conv.kernel"].reshape(18, 4), compute_uv=False)
+    assert singular.max() / singular.min() < 2
+    np.testing.assert_allclose(np.sign(updates["stem.kernel"]), -np.sign(gradient))
+    assert np.ptp(np.abs(updates["stem.kernel"])) < 1e-3
+
+
+def test_a_blueprint_binds_what_it_initialises():
+    blueprint = Blueprint(lambda rngs: nnx.Sequential(Linear(2, 3, rngs=rngs), Linear(3, 1, rngs=rngs, bias=False)))
+    params = blueprint.initialise(jax.random.key(0))
+    expected = np.ones((1, 2)) @ params["layers.0.kernel"] @ params["layers.1.kernel"]
+    np.testing.assert_allclose(blueprint.bind(params)(jnp.ones((1, 2))), expected, rtol=1e-5)

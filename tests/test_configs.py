@@ -1,0 +1,88 @@
+"""Every shipped config and sweep builds, and the papers' lower for accelerators at full size."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from commands import benchmark, setup
+from common.config import override, run_file
+from common.step import Trainer
+from tests import runs
+
+NAMES = sorted(path.stem for path in setup.SHIPPED_CONFIGS.glob("*_*.py") if path.stem != "__init__")
+SWEEPS = {"tim_digits": "derivative transport weighting", "bridge_digits": "gamma_max k eta base_noise prediction"}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_config_builds(name):
+    run = benchmark.synthetic_run(setup.read_config(name, {}))
+    pipeline = Trainer(run.config, setup.build(run)).pipeline
+    assert pipeline.sampling(run.config.sampler, (run.data.height, run.data.width)).calls(5) == 5
+    assert all(side % pipeline.stride == 0 for shape in run.config.data.buckets for side in shape)
+
+
+@pytest.mark.parametrize(("name", "sweep"), [(name, sweep) for name in SWEEPS for sweep in SWEEPS[name].split()])
+def test_a_sweeps_runs_differ(name, sweep):
+    config, variants = setup.read_config(name, {}), run_file(sweep, setup.SHIPPED_CONFIGS / "sweeps", "get_sweep")()
+    assert len({override(config, changes).to_json() for changes in variants.values()}) == len(variants) > 1
+
+
+@pytest.mark.parametrize("name", ["bridge_diode", "bridge_edges2handbags"])
+def test_the_bridge_data_sets_are_read_as_distributed(name, tmp_path):
+    from PIL import Image
+
+    from input_pipeline import loader, sources
+
+    for split in "train", "val":
+        (tmp_path / split).mkdir()
+        if name == "bridge_diode":
+            for suffix, colour in ("", "black"), ("_normal", "white"), ("_depth", "red"):
+                Image.new("RGB", (8, 8), colour).save(tmp_path / split / f"x{suffix}.png")
+        else:
+            image = Image.new("RGB", (16, 8), "black")
+            image.paste("white", (0, 0, 8, 8))
+            image.save(tmp_path / split / "1_AB.png")
+    data = setup.read_config(name, {"data.source": str(tmp_path)}).data
+    for split in "train", "held_out":
+        (batch,) = loader.ordered_batches(sources.open_dataset(data, split), 8)
+        assert (len(batch["name"]), batch["source"].min(), batch["image"].max()) == (1, 255, 0)
+
+
+LOWER = """
+import json, sys, jax
+jax.config.update("jax_num_cpu_devices", 8)
+jax.default_backend = lambda: "tpu"  # the layers take their accelerator branches
+from commands import benchmark, setup
+from common.step import Trainer
+
+run = benchmark.synthetic_run(setup.read_config(sys.argv[1], {"parallel": "mesh(fsdp=8)"}))
+trainer = Trainer(run.config, setup.build(run))
+layout, example = trainer.layout, benchmark.synthetic_batch(run, trainer.pipeline, 1)
+batch = {
+    name: jax.ShapeDtypeStruct((run.config.batch_size, *x.shape[1:]), x.dtype, sharding=layout.by_row)
+    for name, x in example.items()
+}
+frozen = {name: part.shapes for name, part in trainer.pipeline.frozen_for_training(batch).items()}
+frozen = jax.tree.map(lambda x: x.update(sharding=layout.replicated), frozen)
+exported = jax.export.export(trainer.jitted, platforms=("tpu", "cuda"))(trainer.abstract_state, frozen, batch)
+print(json.dumps([exported.platforms, exported.nr_devices, trainer.state_bytes_per_device]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "gib"),
+    [
+        ("tim_b4", 0.25),
+        ("bridge_edges2handbags", 0.55),
+        pytest.param("tim_xl2_256", 1.25, marks=pytest.mark.slow),
+        pytest.param("tim_xl1_512", 1.25, marks=pytest.mark.slow),
+        pytest.param("tim_t2i", 1.63, marks=pytest.mark.slow),
+        pytest.param("bridge_diode", 1.03, marks=pytest.mark.slow),
+    ],
+)
+def test_a_paper_config_lowers_on_eight_devices(name, gib):
+    platforms, devices, size = json.loads(subprocess.check_output([sys.executable, "-c", LOWER, name], cwd=runs.ROOT))
+    assert (platforms, devices) == (["tpu", "cuda"], 8)
+    assert size / 2**30 == pytest.approx(gib, abs=0.01)

@@ -1,0 +1,148 @@
+"""Against the official code's outputs."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import tim
+from common.modules import Blueprint
+from tests import reference
+from tim import convert, dit, samplers
+from tim.derivatives import Derivative, Rows, finite_difference, push_forward
+from tim.losses import Method, cosine_distance, loss_on_rows, transition_target
+from tim.objectives import Objective
+from tim.transports import TRANSPORTS
+from tim.weightings import WEIGHTINGS
+
+OT_FM = TRANSPORTS["ot_fm"]()
+OFFICIAL = reference.arrays("tim_class_tiny")
+ROWS = Rows(*(jnp.asarray(OFFICIAL[name]) for name in ("x", "noise", "loss_t", "loss_r", "labels")))
+
+
+def tiny(name="tim_class_tiny", dtype=jnp.float32, patch=2, **options):
+    size, alignment = dit.Size(64, 3, 4, patch, rank=24, official_rope=True), dit.Alignment(2, 32, 12)
+    options = options or {"classes": 10}
+    blueprint = Blueprint(lambda rngs: dit.DiT(size, 4, 4, alignment=alignment, dtype=dtype, rngs=rngs, **options))
+    return blueprint.bind(jax.device_put(convert.convert(blueprint, reference.tensors(name))))
+
+
+@pytest.fixture(scope="module")
+def network():
+    return tiny()
+
+
+def close(ours, official, tolerance=1e-4):
+    np.testing.assert_allclose(ours, official, atol=tolerance, rtol=tolerance)
+
+
+def jvp(network):
+    return jax.jit(lambda: push_forward(network.with_projection, OT_FM, ROWS))()[1]
+
+
+def dde(network):
+    return jax.jit(lambda: finite_difference(network, OT_FM, ROWS, 0.005))()
+
+
+def test_network(network):
+    out, projected = jax.jit(network.with_projection)(*(OFFICIAL[name] for name in ("x", "t", "r", "cond")))
+    close(out, OFFICIAL["out"])
+    close(projected, OFFICIAL["projected"])
+
+
+def test_text_network():
+    official, network = reference.arrays("tim_text_tiny"), tiny("tim_text_tiny", patch=1, text_width=20)
+    inputs = official["x"], official["t"], official["r"]
+    out, projected = jax.jit(network.with_projection)(*inputs, dit.Text(official["cond"]))
+    close(out, official["out"])
+    close(projected, official["projected"])
+
+    padded = np.concatenate([official["cond"], official["cond"][:, :2] + 3], 1)
+    close(jax.jit(network.__call__)(*inputs, dit.Text(padded, np.tile(np.arange(7) < 5, (4, 1)))), official["out"])
+
+
+def test_derivatives(network):
+    close(jvp(network)[1:], OFFICIAL["jvp"][1:])
+    close(dde(network)[1:], OFFICIAL["dde"][1:], 1e-2)
+
+
+def test_target_and_loss_terms(network):
+    target = transition_target(OT_FM, ROWS, OFFICIAL["dde"])
+    close(target, OFFICIAL["target"])
+    f = jax.jit(network.__call__)(OT_FM.noised(ROWS.x, ROWS.noise, ROWS.t), *ROWS[2:])
+    close(((f - target) ** 2).mean((1, 2, 3)), OFFICIAL["mse"])
+    close(cosine_distance(f, target), OFFICIAL["cosine"])
+    close(WEIGHTINGS["sqrt"]()(ROWS.t, ROWS.r), OFFICIAL["time_weight"])
+
+
+def test_whole_loss(network):
+    method = Method(OT_FM, Objective(diffusion_share=0.25), Derivative(0.005), WEIGHTINGS["sqrt"]())
+    loss = jax.jit(lambda: loss_on_rows(method, network, ROWS))()
+    close(loss.metrics["loss"], OFFICIAL["mse"].mean())
+    close(loss.metrics["loss_r_eq_t"], OFFICIAL["mse"][0])
+    close(loss.value, OFFICIAL["time_weight"].mean())
+
+
+def test_samples(network):
+    @jax.jit
+    def sample(steps, scale):
+        f = samplers.guided(network, OT_FM.clock, ROWS.condition, jnp.full(4, 10), scale, (0, 0.6))
+        return samplers.sample(
+            samplers.deterministic(), OT_FM, f, ROWS.noise, jax.random.split(jax.random.key(0), 4), steps
+        )
+
+    close(sample(1, 1.0), OFFICIAL["sample_1"])
+    close(sample(4, 1.0), OFFICIAL["sample_4"])
+    close(sample(4, 2.5), OFFICIAL["sample_4_cfg"])
+
+
+def test_bfloat16_keeps_the_derivatives():
+    """Seeded weights are far rougher than trained ones; docs/tim.md has a trained model's errors."""
+    network, truth = tiny(dtype=jnp.bfloat16), OFFICIAL["jvp"][1:]
+    assert 0 < np.linalg.norm(jvp(network)[1:] - truth) / np.linalg.norm(truth) < 0.02
+    assert np.linalg.norm(dde(network)[1:] - truth) / np.linalg.norm(truth) < 0.2
+
+
+def test_rope_follows_rows_and_columns():
+    angles = dit.rope_angles(2, 3, 4, official=False)
+    assert angles[:, 0].tolist() == [0, 1, 2, 0, 1, 2]
+    assert angles[:, 2].tolist() == [0, 0, 0, 1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "millions"),
+    [
+        ("tim_class_tiny", "tim_released_256", 0.3),
+        ("tim_text_tiny", "tim_released_t2i", 0.3),
+        pytest.param("tim_b4", "tim_b4", 128.8, marks=pytest.mark.slow),
+        pytest.param("tim_xl2_256", "tim_released_256", 664.1, marks=pytest.mark.slow),
+        pytest.param("tim_xl1_512", "tim_released_512", 664.1, marks=pytest.mark.slow),
+        pytest.param("tim_t2i", "tim_released_t2i", 865.0, marks=pytest.mark.slow),
+    ],
+)
+def test_import(name, config, millions, anystep, tmp_path):
+    weights, official = tmp_path / "model.safetensors", reference.arrays(name)
+    safetensors.numpy.save_file(reference.tensors(name), weights)
+    assert anystep("import", f"--config={config}", f"--weights={weights}", f"--workdir={tmp_path / 'run'}") == 0
+    model = tim.load(tmp_path / "run", precision="float32")
+    close(model.predict(*(official[key] for key in ("x", "t", "r", "cond"))), official["out"], 1e-3)
+    assert sum(value.size for value in model.params.values()) / 1e6 == pytest.approx(millions, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("blocks.1.mlp.fc2.bias", None),
+        ("blocks.1.attn.qkv.weight", None),
+        ("blocks.0.stray", np.zeros(1, np.float32)),
+        ("blocks.2.attn.proj.weight", np.zeros((64, 32), np.float32)),
+        ("blocks.2.attn.qkv.bias", np.zeros(64, np.float32)),
+    ],
+)
+def test_import_names_a_wrong_tensor(name, value, anystep, tmp_path, capsys):
+    tensors = {key: x for key, x in (reference.tensors("tim_class_tiny") | {name: value}).items() if x is not None}
+    safetensors.numpy.save_file(tensors, tmp_path / "w.safetensors")
+    assert anystep("import", "--config=tim_b4", f"--weights={tmp_path}/w.safetensors", f"--workdir={tmp_path}/run") == 2
+    assert name in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()

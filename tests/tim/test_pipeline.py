@@ -1,0 +1,89 @@
+"""Latents, REPA, text and model guidance, with the publishers' real weights where they can be had."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from PIL import Image
+
+import tim
+from commands import setup
+from common.data import DataSpec
+from common.pipeline import Context
+from common.workdir import Run
+from tests import runs
+from tim.derivatives import Rows
+from tim.parts import Parts
+from tim.pipeline import _model_guidance, build
+
+T5 = "transformers('google-t5/t5-small', length=8)"
+
+
+def parts_and_weights(**fields):
+    config = setup.read_config("tim_digits", {"network": runs.DIT} | fields)
+    parts, random = Parts(Run(config, DataSpec(8, 8, 1, ("a", "b")))), np.random.default_rng(0)
+    return parts, {
+        name: 0.2 * random.standard_normal(x.shape, np.float32) for name, x in parts.blueprint.shapes.items()
+    }
+
+
+def test_model_guidance_is_eq_49():
+    parts, ema = parts_and_weights(model_guidance="ema(scale=1.75, start=5)")
+    t, labels, null = jnp.array([0.2, 0.5, 0.9]), jnp.array([0, 1, 1]), jnp.full(3, 2)
+    rows = Rows(*jax.random.normal(jax.random.key(0), (2, 3, 8, 8, 1)), t, t / 2, labels)
+    guidance = jax.jit(lambda step: _model_guidance(parts, Context(step, jax.device_put(ema), {}), null, rows))
+    f = jax.jit(lambda ema, labels: parts.network(ema)((rows.x + rows.noise) / 2, t, t, labels))
+    assert not guidance(4).any() and not guidance(5)[::2].any()
+    np.testing.assert_allclose(guidance(5)[1], 0.75 * (f(ema, labels) - f(ema, null))[1], atol=1e-5)
+
+
+@pytest.mark.parametrize(("share", "trained"), [(0.0, [True, False, False]), (0.5, [True, False, True])])
+def test_dropped_labels_train_the_last_embedding(share, trained):
+    parts, params = parts_and_weights(condition_dropout=share, objective="diffusion")
+    batch = {"image": np.zeros((16, 8, 8, 1), np.uint8), "label": np.zeros(16, np.int32)}
+    keys, loss = jax.random.split(jax.random.key(0), 16), build(parts.run).loss
+
+    def of_table(table):
+        return loss(params | {"labels.embedding": table}, batch, keys, Context(0, params, {}))[0]
+
+    assert jax.jit(jax.grad(of_table))(params["labels.embedding"]).any(-1).tolist() == trained
+
+
+def save_noise(path, size):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(np.random.default_rng(len(str(path))).integers(256, size=(*size, 3), dtype=np.uint8)).save(path)
+
+
+def test_prepared_latents_train_as_those_encoded_on_the_fly(anystep, tmp_path):
+    for name in "a/0", "a/11", "b/222":
+        save_noise(tmp_path / "data" / f"{name}.png", (32, 32))
+    fields = {"data__image_size": 32, "data__flip": False, "data__held_out_share": 0, "precision": "float32"}
+    fields |= {"autoencoder": "sd_vae", "repa": "dinov2('facebook/dinov2-small')", "repa_hidden": 8, "batch_size": 2}
+    originals = runs.flags("tim_folder", tmp_path / "direct", data__source=tmp_path / "data", **fields)
+    assert anystep("prepare", originals[0], *originals[2:], f"--out={tmp_path}/shards") == 0
+    assert anystep(*originals) == 0
+    assert anystep(*runs.flags("tim_folder", tmp_path / "run", data__source=tmp_path / "shards", **fields)) == 0
+    for name in "loss", "repa":
+        np.testing.assert_allclose(
+            runs.losses(tmp_path / "run", name), runs.losses(tmp_path / "direct", name), rtol=2e-3
+        )
+    assert tim.load(tmp_path / "run").sample(["a"], steps=1).shape == (1, 32, 32, 3)
+    fields["autoencoder"] = "none"
+    assert anystep(*runs.flags("tim_folder", tmp_path / "bad", data__source=tmp_path / "shards", **fields)) == 2
+
+
+def test_text_to_image_in_buckets(anystep, tmp_path):
+    for name, size in {"red": (20, 20), "a tall tree": (40, 20), "sky": (16, 16)}.items():
+        save_noise(tmp_path / "data" / f"{name}.png", size)
+        (tmp_path / "data" / f"{name}.txt").write_text(name)
+    fields = {"data__image_size": 8, "data__buckets": "((8, 8), (16, 8))", "data__held_out_share": 0}
+    fields |= {"text_encoder": T5, "time_shift_base": 8, "model_guidance": "ema(start=2)", "batch_size": 4}
+    originals = runs.flags("tim_folder", "", data__source=tmp_path / "data", **fields)
+    assert anystep("prepare", originals[0], *originals[2:], f"--out={tmp_path}/shards") == 0
+    assert anystep(*runs.flags("tim_folder", tmp_path / "run", data__source=tmp_path / "shards", **fields)) == 0
+
+    (tmp_path / "prompts.txt").write_text("\ufeffred\r\n\r\na tall tree\r\n")
+    sample = "sample", f"--workdir={tmp_path}/run", f"--out={tmp_path}/x.npz"
+    assert anystep(*sample) == 2
+    assert anystep(*sample, f"--prompts={tmp_path}/prompts.txt", "--size=8x24", "--guidance=2") == 0
+    assert np.load(tmp_path / "x.npz")["arr_0"].shape == (2, 8, 24, 3)
