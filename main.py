@@ -107,9 +107,9 @@ def main(argv: list[str]) -> int:
         options["overrides"] = overrides
     from common import runtime
 
+    runtime.configure_process()
     if FLAGS.coordinator:
         runtime.join_hosts(*(FLAGS[name].value for name in HOST_FLAGS))
-    runtime.configure_process()
     runtime.log_plainly()
     return importlib.import_module(f"commands.{module}").run(**options) or 0
 

@@ -89,7 +89,12 @@ def flow(run: Run, params: Params, batch: Batch, keys: Array, frozen: Any) -> tu
     parts = Parts(run)
     assert isinstance(parts.method, AnyStep)
     condition = to_float(batch["source"]), None
-    return parts.method.transition(parts.network(params)), parts.method.method.transport, to_float(batch["image"]), condition
+    return (
+        parts.method.transition(parts.network(params)),
+        parts.method.method.transport,
+        to_float(batch["image"]),
+        condition,
+    )
 
 
 def fit_to_data(run: Run, examples: Iterator[Batch], workdir: epath.Path) -> Run:

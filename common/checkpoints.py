@@ -55,7 +55,7 @@ class Checkpoints:
         """For a state that no finite step followed. If it was saved, the one before it becomes the latest."""
         self._manager.wait_until_finished()
         if self.latest == step and len(self._manager.all_steps()) > 1 and jax.process_index() == 0:
-            aside = self._manager.directory / f"diverged_{step}"
+            aside = self._manager.directory / f"{step}.diverged"
             aside.rmtree(missing_ok=True)
             (self._manager.directory / str(step)).rename(aside)
 

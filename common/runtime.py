@@ -1,6 +1,7 @@
 """Process-wide settings: the compilation cache, the allocator, the log and many hosts."""
 
 import ctypes
+import importlib.util
 import logging
 import platform
 import sys
@@ -22,10 +23,12 @@ def enable_compilation_cache() -> None:
 def configure_process() -> None:
     """For the command line, which owns its process."""
     enable_compilation_cache()
-    if platform.libc_ver()[0] == "glibc" and jax.default_backend() == "cpu":
+    # Asking JAX for its backend would start threads, each with an arena that the settings below do not reach.
+    has_accelerator = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
+    if platform.libc_ver()[0] == "glibc" and not has_accelerator:
         # XLA's CPU backend frees its working memory after each call, and glibc would have it faulted in afresh.
-        trim_threshold, mmap_max = -1, -4
-        for setting, value in (trim_threshold, -1), (mmap_max, 0):
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        for setting, value in (trim_threshold, -1), (mmap_max, 0), (arena_max, 1):
             ctypes.CDLL(None).mallopt(setting, value)
 
 

@@ -47,11 +47,16 @@ def _shared() -> dict[str, Any]:
     }
 
 
+# TiM's loss as published. The defaults below differ from it in the ways that docs/tim.md measures.
+PAPER_LOSS = {"transport": "ot_fm", "output": "direct", "objective": "transition", "derivative": "dde"}
+
+
 def _transition_loss() -> dict[str, Any]:
     return {
-        "transport": "ot_fm",  # tim/transports.py
-        "objective": "transition",  # transition, diffusion, consistency, meanflow, ctm, pcm, shortcut
-        "output": "direct",  # the network outputs f, or with `image` the picture that f implies
+        "transport": "ot_fm(mean=-0.4, std=1.3)",  # see tim/transports.py
+        "output": "image",  # the network outputs the picture that f implies, or with `direct` f itself
+        # transition, diffusion, consistency, meanflow, ctm, pcm, shortcut
+        "objective": "transition(consistency_share=0.2, model_tangent=True)",
         "derivative": "jvp",  # or dde(epsilon=0.005)
         "weighting": "sqrt('tan')",  # reciprocal, soft_min_snr, sqrt, square or uniform, of 't', 'odds' or 'tan'
     }

@@ -1,4 +1,4 @@
-"""Outlines → Fashion-MNIST with the any-step bridge, in about five minutes on two cores.
+"""Outlines → Fashion-MNIST with the any-step bridge, in about ten minutes on two cores.
 
 python main.py --config=configs/bridge_fashion_anystep.py --workdir=runs/bridge_fashion_anystep
 """
@@ -12,7 +12,7 @@ def get_config() -> ConfigDict:
     return base.bridge(
         data={"source": "fashion_mnist", "degrade": "outlines"},
         network="dit_tiny(patch=4)",
-        steps=2500,
+        steps=4000,
         learning_rate=4e-3,
         log_every=250,
     )

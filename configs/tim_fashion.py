@@ -1,4 +1,4 @@
-"""The small benchmark: Fashion-MNIST, in under fifteen minutes on two cores.
+"""The small benchmark: Fashion-MNIST, in about ten minutes on two cores.
 
 python main.py --config=configs/tim_fashion.py --workdir=runs/tim_fashion
 """
@@ -12,7 +12,7 @@ def get_config() -> ConfigDict:
     return base.tim(
         data={"source": "fashion_mnist"},
         network="dit_tiny(patch=4)",
-        steps=7000,
+        steps=4000,
         learning_rate=4e-3,
         log_every=250,
     )

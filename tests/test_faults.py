@@ -57,7 +57,7 @@ def test_a_save_that_runs_out_of_space_keeps_the_last_checkpoint(anystep, tmp_pa
     arguments = runs.flags("tim_digits", tmp_path, keep_checkpoints=1, steps=6)
     process = runs.start(arguments)
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (10_000, 10_000))  # writes past this size fail
-    assert "earlier checkpoints are intact" in runs.finish(process, 2).splitlines()[-1]
+    assert "earlier checkpoints are intact" in runs.finish(process, 2)
     assert checkpoints(tmp_path) == [4]
     assert anystep(*arguments) == 0
     assert runs.losses(tmp_path, "step") == [1, 2, 3, 4, 5, 6]

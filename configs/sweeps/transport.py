@@ -5,8 +5,9 @@ python main.py sweep --sweep=transport --config=configs/tim_digits.py --workdir=
 
 from typing import Any
 
+from configs.base import PAPER_LOSS
 from tim.transports import TRANSPORTS
 
 
 def get_sweep() -> dict[str, dict[str, Any]]:
-    return {name: {"transport": name} for name in TRANSPORTS}
+    return {name: PAPER_LOSS | {"transport": name} for name in TRANSPORTS}

@@ -11,6 +11,7 @@ import torch
 import bridge
 from bridge import samplers
 from bridge.paths import ddbm_vp
+from bridge.preconditioning import PRECONDITIONINGS, scalings
 from tests import reference
 
 OFFICIAL = reference.arrays("ddbm_tiny")
@@ -29,7 +30,8 @@ def model(anystep, tmp_path_factory):
 
 
 def test_unet(model):
-    x, t = np.concatenate([OFFICIAL["x"], OFFICIAL["source"]], -1), OFFICIAL["t"]
+    c_in, _, _, t = scalings(ddbm_vp(), PRECONDITIONINGS["ddbm"](), OFFICIAL["t"])
+    x = np.concatenate([c_in[:, None, None, None] * OFFICIAL["x"], OFFICIAL["source"]], -1)
     out = jax.jit(lambda params: model.pipeline.blueprint.bind(params)(x, t, t))(model.params)
     np.testing.assert_allclose(out, OFFICIAL["out"], atol=1e-4)
 

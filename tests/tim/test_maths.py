@@ -109,7 +109,9 @@ def test_corners_are_finite_under_both_derivatives(transport):
 
     def loss(weight, epsilon):
         method = Method(transport, Objective(), Derivative(epsilon), WEIGHTINGS["sqrt"]("odds"))
-        network = as_transition(lambda x, t, r, _: weight * jnp.tanh(x) + per_row(jnp.sin(t) * (t - r), x), transport, direct())
+        network = as_transition(
+            lambda x, t, r, _: weight * jnp.tanh(x) + per_row(jnp.sin(t) * (t - r), x), transport, direct()
+        )
         return loss_on_rows(method, network, rows)[:2]
 
     results = jax.jit(lambda: [jax.value_and_grad(loss, has_aux=True)(0.7, e) for e in (None, 0.005)])()
