@@ -20,6 +20,7 @@ import errno
 import importlib
 import os
 import sys
+from typing import Any
 
 from absl import flags
 
@@ -97,7 +98,7 @@ def parse(argv: list[str]) -> tuple[str, dict[str, str]]:
 def main(argv: list[str]) -> int:
     command, overrides = parse(argv)
     module, *names = COMMANDS[command]
-    options = {name: FLAGS[name].value for name in " ".join(names).split()}
+    options: dict[str, Any] = {name: FLAGS[name].value for name in " ".join(names).split()}
     # The rest is imported late, so that --help and usage errors answer at once.
     if "config" in options:
         from commands.setup import read_config
@@ -109,7 +110,7 @@ def main(argv: list[str]) -> int:
 
     runtime.configure_process()
     if FLAGS.coordinator:
-        runtime.join_hosts(*(FLAGS[name].value for name in HOST_FLAGS))
+        runtime.join_hosts(FLAGS.coordinator, FLAGS.process_count, FLAGS.process_index)
     runtime.log_plainly()
     return importlib.import_module(f"commands.{module}").run(**options) or 0
 

@@ -71,4 +71,4 @@ def _resized(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     if image.shape[:2] == tuple(size):
         return image
     planes = [Image.fromarray(plane).resize(size[::-1], Image.Resampling.BICUBIC) for plane in image.transpose(2, 0, 1)]
-    return np.stack(planes, -1).clip(-1, 1)
+    return np.stack([np.asarray(plane) for plane in planes], -1).clip(-1, 1)

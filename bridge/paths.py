@@ -41,7 +41,7 @@ class Path:
 
     def at(self, t: ArrayLike) -> Coefficients:
         t = jnp.asarray(t, float)
-        return Coefficients(*(value + jnp.zeros_like(t) for value in self.formula(t)))
+        return Coefficients(*(jnp.zeros_like(t) + value for value in self.formula(t)))
 
     def rates(self, t: ArrayLike) -> Coefficients:
         """The coefficients' derivatives, for t strictly between 0 and T."""
@@ -60,7 +60,7 @@ def linear(gamma_max: float = 0.125, k: float = 1.0) -> Path:
     return Path(lambda t: (1 - t, t, 2 * gamma_max * jnp.sqrt(t**k * -jnp.expm1(k * jnp.log(t)))))
 
 
-def _pinned(done: Array, left: Array, scale: ArrayLike = 1.0, end_scale: ArrayLike = 1.0) -> tuple[Array, Array, Array]:
+def _pinned(done: Array, left: Array, scale: Any = 1.0, end_scale: Any = 1.0) -> tuple[Array, Array, Array]:
     """A diffusion, scale · (x₀ + noise of variance `done`), pinned at y after `left` more (Eq. 55, 65 and 87).
 
     `left` is given, not subtracted, because sampling starts where it is tiny.

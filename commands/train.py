@@ -1,7 +1,7 @@
 """`train`: joins a config's data, pipeline and evaluation to the one training loop."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Generator
 
 import jax
 import numpy as np
@@ -33,7 +33,7 @@ def run(config: ConfigDict, workdir: str) -> int:
     if config.init_from and not has_checkpoint(folder):
         check_inheritable(read_run(locate(config.init_from)), run)
 
-    def batches(start_step: int) -> Iterator[Batch]:
+    def batches(start_step: int) -> Generator[Batch, None, None]:
         return loader.train_batches(
             dataset,
             batch_size=config.batch_size,

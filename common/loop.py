@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -37,7 +37,7 @@ STOP_CHECK_EVERY = 10  # steps between the hosts' agreeing on whether to stop
 class Job(NamedTuple):
     run: Run
     trainer: Trainer
-    batches: Callable[[int], Iterator[Batch]]  # this host's rows, from a given step on
+    batches: Callable[[int], Generator[Batch, None, None]]  # this host's rows, from a given step on
     preview_rows: list[Batch]
     evaluate: Callable[[Model], dict[str, float]]
     inherited: Callable[[], Params | None]
@@ -112,8 +112,8 @@ def _run_steps(
                 if progress.diverged:
                     checkpoints.set_aside(its_step - progress.skipped_in_a_row)
                     raise UserError(
-                        f"The loss or its gradient was not finite for {progress.skipped_in_a_row} steps in a row, up to "
-                        f"step {its_step}. The last good checkpoint is intact. Lower --config.learning_rate and rerun."
+                        f"The loss or its gradient was not finite for {progress.skipped_in_a_row} steps in a row. "
+                        "The last good checkpoint is intact. Lower --config.learning_rate and run again."
                     )
 
             if log or due(config.sample_every):
@@ -152,7 +152,7 @@ def _prefetched(job: Job, start: int) -> Any:
         arrays = {name: value for name, value in batch.items() if isinstance(value, np.ndarray)}
         return job.trainer.layout.put_batch(arrays), len(next(iter(arrays.values()))) * jax.process_count()
 
-    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+    with contextlib.closing(batches), concurrent.futures.ThreadPoolExecutor(1) as thread:
         upcoming = thread.submit(fetch)
         while True:
             ready, upcoming = upcoming, thread.submit(fetch)

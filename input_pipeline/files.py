@@ -13,7 +13,7 @@ from etils import epath
 from common.errors import require
 
 # HEIC needs a Pillow plug-in. It is here so that such photos are reported, not passed over in silence.
-IMAGE_SUFFIXES = tuple(".jpg .jpeg .jfif .png .webp .bmp .tif .tiff .gif .ppm .pgm .avif .heic".split())  # noqa: SIM905
+IMAGE_SUFFIXES = tuple(".jpg .jpeg .jfif .png .webp .bmp .tif .tiff .gif .ppm .pgm .avif .heic".split())
 _LITTER = (".", "__MACOSX", "@eaDir")
 _WILDCARD = r"\*|\?|\[[^\]/]+\]"
 

@@ -106,7 +106,7 @@ def train_batches(
     process_index: int = 0,
     process_count: int = 1,
     workers: int = -1,
-) -> Iterator[Batch]:
+) -> Generator[Batch, None, None]:
     """This process's rows of every step's batch, which depends on the seed and the step alone."""
     require(len(dataset), "There are no examples to train on. Check data.source.")
     require(batch_size > 0 and seed >= 0, "batch_size must be positive, and seed must not be negative.")

@@ -6,6 +6,7 @@ because the DDE divides their rounding errors by 2ε.
 
 import dataclasses
 import itertools
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -43,7 +44,7 @@ class Size:
         return self.patch
 
 
-DITS = {
+DITS: dict[str, Callable[..., Size]] = {
     "dit": Size,
     "dit_tiny": partial(Size, width=128, depth=4, heads=4),
     "dit_s": partial(Size, width=384, depth=12, heads=6),

@@ -110,7 +110,7 @@ def loss_on_rows(
     return Loss((weight * adaptive * distance).mean(), metrics, extras)
 
 
-def _predict(method: Method, network: Callable[..., tuple[Array, Any]], rows: Rows) -> tuple[Array, Any, Array, Any]:
+def _predict(method: Method, network: Callable[..., tuple[Array, Any]], rows: Rows) -> tuple[Any, ...]:
     """Every row's output, extras and target, and df/dt for the r < t rows."""
     transport, objective, epsilon = method.transport, method.objective, method.derivative.epsilon
     still, moving = _split(objective, rows)

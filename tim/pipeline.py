@@ -144,7 +144,7 @@ def _sampling(parts: Parts, name: str, size: tuple[int, int]) -> Sampling:
         x = samplers.sample(
             sampler, transport, f, normal_rows(start_keys, shape), step_keys, knobs.steps, knobs.progress
         )
-        if "decoder" not in frozen:
+        if not parts.autoencoder or "decoder" not in frozen:
             return x
         images = parts.autoencoder.decode(frozen["decoder"], x, parts.dtype).astype(jnp.float32)
         return images if parts.run.data.channels == 3 else images.mean(-1, keepdims=True)

@@ -64,7 +64,7 @@ class Transport:
 
     def at(self, t: ArrayLike) -> Coefficients:
         t = jnp.asarray(t, float)
-        return Coefficients(*(value + jnp.zeros_like(t) for value in self.formula(t)))
+        return Coefficients(*(jnp.zeros_like(t) + value for value in self.formula(t)))
 
     def rates(self, t: Array) -> Coefficients:
         """The coefficients' derivatives in t."""

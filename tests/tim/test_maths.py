@@ -280,3 +280,19 @@ def test_guidance_includes_the_ends_of_its_interval(t, expected):
     clock, conditions = TRANSPORTS["ot_fm"]().clock, (jnp.array([5.0]), jnp.array([2.0]))
     f = samplers.guided(lambda x, t, r, condition: condition, clock, *conditions, 3.0, (0.4, 1.0))
     assert f(jnp.zeros(1), jnp.array(t), jnp.array(0.0))[0] == expected
+
+
+@every_transport
+def test_an_image_output_is_where_the_jump_to_zero_lands(transport, float64):
+    x_t, picture, t, r, _ = interior_rows(transport)
+    f, low = as_transition(lambda *_: picture, transport, image())(x_t, t, r, None), transport.clock.low
+    np.testing.assert_allclose(transport.jump(x_t, f, t, low) / transport.at(low).alpha, picture, atol=1e-8)
+
+
+def test_the_models_tangent_removes_the_targets_noise(float64):
+    """For the exact model, only the noise of the r = t target is left in the error."""
+    transport = TRANSPORTS["ot_fm"]()
+    rows, f = interior_rows(transport), oracle(transport)
+    method = Method(transport, Objective(0, 0, model_tangent=True), Derivative(None), WEIGHTINGS["sqrt"]())
+    noise = transport.target(*rows[:3]) - f(transport.noised(*rows[:3]), rows.t, rows.t)
+    assert jax.jit(lambda: loss_on_rows(method, f, rows).metrics["loss"])() == pytest.approx(float((noise**2).mean()))
