@@ -92,6 +92,7 @@ def parse(argv: list[str]) -> tuple[str, dict[str, str]]:
         hint = f" Did you mean --config.{name}?" if "config" in needed and name in ("steps", "seed") else ""
         allowed = name in (*needed, *optional, *HOST_FLAGS)
         require(allowed or not FLAGS[name].present, f"{command} does not take --{name}.{hint} See --help.")
+    require(FLAGS.coordinator or FLAGS.process_count is FLAGS.process_index is None, "Many hosts need --coordinator.")
     return command, overrides
 
 
@@ -124,6 +125,8 @@ def run() -> None:
         status = main(sys.argv)
     except UserError as error:
         status = _fail(str(error))
+    except KeyboardInterrupt:
+        status = 130
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EFBIG):
             raise

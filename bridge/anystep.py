@@ -21,7 +21,7 @@ from tim.dit import DITS, DiT
 from tim.losses import Method, transition_loss
 from tim.outputs import OUTPUTS, as_transition
 
-__all__ = ["DITS", "AnyStep", "DiT", "to_flow"]  # either kind of bridge may use TiM's network
+__all__ = ["DITS", "AnyStep", "DiT", "Method", "to_flow"]  # either kind of bridge may use TiM's network
 
 
 def to_flow(path: Path, x: Array, t: Array, source: Array) -> tuple[Array, Array]:

@@ -1,17 +1,17 @@
 """Either kind of bridge, with either network, for the trainer."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from absl import logging
 from etils import epath
 from jax import Array
 
 from bridge import unet
-from bridge.anystep import DITS, AnyStep, DiT
+from bridge.anystep import DITS, AnyStep, DiT, Method
 from bridge.sdb import SDB
 from common.arrays import split_rows
 from common.choices import choose
@@ -24,7 +24,6 @@ from common.workdir import Run, has_checkpoint, locate, read_run
 
 METHODS: dict[str, Callable[..., AnyStep | SDB]] = {"anystep": AnyStep, "sdb": SDB}
 NETWORKS: dict[str, Any] = {"unet": unet.Size, **DITS}
-EXAMPLES_FOR_STATISTICS = 2000
 
 
 class Parts:
@@ -38,6 +37,7 @@ class Parts:
         )
         if config.method not in METHODS:
             raise unknown("method", config.method, METHODS)
+        Method.of(config)  # a misspelt choice is a mistake even where SDB does not read it
         self.method, self.channels = METHODS[config.method](config), data.channels
         self.size = choose(NETWORKS, config.network, "network")
 
@@ -100,6 +100,8 @@ def flow(run: Run, params: Params, batch: Batch, keys: Array, frozen: Any) -> tu
 def fit_to_data(run: Run, examples: Iterator[Batch], workdir: epath.Path) -> Run:
     """Writes the data's statistics into `estimated`, so that they are stored with the run and never change."""
     config = run.config
+    if config.method == "anystep" and config.path != "linear":
+        logging.warning("Every path gives the same any-step bridge. To train on this one, add --config.method=sdb.")
     if config.preconditioning != "estimated" or not run.data.source_channels:
         return run
     if has_checkpoint(workdir) or config.init_from:
@@ -107,7 +109,7 @@ def fit_to_data(run: Run, examples: Iterator[Batch], workdir: epath.Path) -> Run
         if earlier.get("preconditioning", "").startswith("estimated"):
             return Run(override(config, {"preconditioning": earlier.preconditioning}), run.data)
     moments = []
-    for example in itertools.islice(examples, EXAMPLES_FOR_STATISTICS):
+    for example in examples:
         x, y = to_float(example["image"]), like_target(to_float(example["source"]), run.data.channels)
         moments.append([value.mean(dtype=np.float64) for value in (x, y, x * x, y * y, x * y)])
     x, y, xx, yy, xy = np.mean(moments, 0)

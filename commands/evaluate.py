@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from absl import logging
 from etils import epath
 
 from commands import rows, setup
@@ -67,6 +68,7 @@ def scorer(
         images = ImageSet(description, dataset.fingerprint, lambda: loader.ordered_batches(dataset, 64))
     automatic = default_features(data.height, data.width, data.channels)
     judge = Scorer(automatic if config.features == "auto" else config.features, images)
+    judge.read_reference()  # now, not hours into training
 
     def score(model: Model, seed: int = 0, guidance: float | None = None) -> Iterator[dict[str, Any]]:
         sampling = model.sampling()
@@ -79,12 +81,15 @@ def scorer(
             "seed": seed,
             "checkpoint_step": model.step,
         }
-        for steps in dict.fromkeys(map(sampling.calls, config.evaluate_steps)):
+        for steps, asked in {sampling.calls(asked): asked for asked in config.evaluate_steps}.items():
             requests = rows.for_run(run, dataset, config.evaluate_count, SAMPLES_PER_SOURCE)
-            result = judge.score(map(_as_pixels, model.generate(requests, steps=steps, seed=seed, guidance=guidance)))
+            result = judge.score(map(_as_pixels, model.generate(requests, steps=asked, seed=seed, guidance=guidance)))
             result = {"steps": steps} | result | {"protocol": result["protocol"] | protocol}
             if workdir and jax.process_index() == 0:
-                append_line(workdir / RECORD, result)
+                try:
+                    append_line(workdir / RECORD, result)
+                except OSError as error:  # someone else's run is still worth scoring
+                    logging.warning("The score is not kept in the workdir: %s.", error)
             yield result
 
     return score

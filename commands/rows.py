@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 import numpy as np
+from absl import logging
 from ml_collections import ConfigDict
 
 from common.data import Batch, to_float
@@ -15,13 +16,21 @@ from input_pipeline.dataset import Dataset, unstack
 
 def open_split(config: ConfigDict, split: str) -> Dataset:
     dataset = sources.open_dataset(config.data, split)
-    fix = "Add a val/ folder to the data, name other images, or set --config.evaluate_split=train."
+    fix = "Add a val/ folder, give --sources or --reference, or score with --config.evaluate_split=train."
     require(len(dataset), f"{config.data.source} has no held-out images. {fix}")
     return dataset
 
 
 def examples(dataset: Dataset, count: int | None = None) -> Iterator[Batch]:
-    for batch in loader.ordered_batches(dataset, 64, count):
+    """All, or `count` evenly spaced ones. The first ones would not do: names sort by class."""
+    chosen = np.linspace(0, len(dataset), min(count or len(dataset), len(dataset)), endpoint=False).astype(int)
+    chunks = []
+    for shape, members in dataset.indices_by_shape().items():
+        indices = np.intersect1d(members, chosen)
+        chunks += [(shape, indices[first : first + 64]) for first in range(0, len(indices), 64)]
+    for batch, bad in loader.read_chunks(dataset, chunks, workers=-1):
+        for message in bad.values():
+            logging.warning("%s", message)
         yield from unstack(batch)
 
 

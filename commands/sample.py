@@ -15,7 +15,7 @@ from common import outputs, pictures
 from common.config import read_size
 from common.data import Batch, to_float, to_uint8
 from common.errors import require
-from common.workdir import write_atomically
+from common.files import write_atomically
 
 DEFAULT_STEPS = 4
 DEFAULT_COUNT = 64
@@ -86,9 +86,7 @@ def _bridge_rows(model: Any, path: str | None, repeats: int, size: tuple[int, in
         from commands import rows
 
         config = model.run.config
-        named = (
-            (row["name"], row["source"]) for row in rows.from_pairs(rows.open_split(config, config.evaluate_split), 1)
-        )
+        named = ((row["name"], row["source"]) for row in rows.from_pairs(rows.open_split(config, "held_out"), 1))
     for number, (name, source) in enumerate(named):
         row = model.request(source, size) | {"source_id": np.int32(number)}
         for repeat in range(repeats):

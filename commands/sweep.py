@@ -1,6 +1,7 @@
 """`sweep`: trains, evaluates and compares the variants of one config. Run it again to resume."""
 
 import contextlib
+import json
 import sys
 
 import jax
@@ -11,8 +12,9 @@ from ml_collections import ConfigDict
 from commands import compare, evaluate, export, setup, train
 from common.config import override, run_file
 from common.errors import require
-from common.jsonl import read_lines
-from common.workdir import WEIGHTS, read_run
+from common.files import write_atomically
+from common.parallel import barrier
+from common.workdir import read_run
 
 SAMPLING_FIELDS = ("sampler", "guidance", "guidance_interval")
 
@@ -34,27 +36,27 @@ def run(config: ConfigDict, sweep: str, workdir: str, seeds: list[str] | None) -
         if first == folder:
             if status := train.run(variant, str(folder)):
                 return status
-        elif jax.process_index() == 0 and not (folder / WEIGHTS).exists():
+        elif not (folder / "config.json").exists():
             export.run(str(first), sampling, str(folder))
-        require(not (folder / WEIGHTS).exists() or read_run(folder).config.steps == variant.steps, _stale(folder))
-        if not _is_scored(folder, variant):
-            settings = sampling | {field: variant[field] for field in variant if field.startswith("evaluate_")}
-            model = setup.open_model(str(first), settings | {"features": variant.features})
-            with contextlib.redirect_stdout(sys.stderr):
-                evaluate.report(evaluate.scorer(model.run, folder)(model))
+        message = f"{folder} holds a copy of weights from a run of another length. Remove it and run again."
+        require(first == folder or read_run(folder).config.steps == variant.steps, message)
+        _score(first, folder, variant)
         jax.clear_caches()
     if jax.process_index() == 0:
         compare.run([str(folder) for folder in configs], str(root / "comparison"), {})
     return 0
 
 
-def _stale(folder: epath.Path) -> str:
-    return f"{folder} holds a copy of weights from a run of another length. Remove it and run again."
-
-
-def _is_scored(folder: epath.Path, config: ConfigDict) -> bool:
-    wanted = {"checkpoint_step": config.steps, "count": config.evaluate_count, "split": config.evaluate_split}
-    scored = {
-        line["steps"] for line in read_lines(folder / evaluate.RECORD) if wanted.items() <= line["protocol"].items()
-    }
-    return set(config.evaluate_steps) <= scored
+def _score(trained: epath.Path, folder: epath.Path, config: ConfigDict) -> None:
+    """Unless it was last scored with these very settings."""
+    fields = ("features", "evaluate_steps", "evaluate_count", "evaluate_split", *SAMPLING_FIELDS)
+    settings = {field: config[field] for field in fields if field in config}
+    receipt, wanted = folder / ".scored.json", json.dumps([config.steps, settings])
+    scored = receipt.exists() and receipt.read_text() == wanted
+    barrier("read")
+    if not scored:
+        model = setup.open_model(str(trained), settings)
+        with contextlib.redirect_stdout(sys.stderr):
+            evaluate.report(evaluate.scorer(model.run, folder)(model))
+        if jax.process_index() == 0:
+            write_atomically(receipt, wanted.encode())

@@ -21,11 +21,14 @@ from common.workdir import Run, check_inheritable, check_trainable, has_checkpoi
 from input_pipeline import loader, sources
 from input_pipeline.dataset import Dataset
 
+EXAMPLES_FOR_STATISTICS = 2000
+
 
 def run(config: ConfigDict, workdir: str) -> int:
     """The exit status: 0, or 128 + the signal that stopped it."""
     folder, dataset = epath.Path(workdir).expanduser(), sources.open_dataset(config.data)
-    run = setup.package(config, "pipeline").fit_to_data(Run(config, dataset.spec), rows.examples(dataset), folder)
+    examples = rows.examples(dataset, EXAMPLES_FOR_STATISTICS)
+    run = setup.package(config, "pipeline").fit_to_data(Run(config, dataset.spec), examples, folder)
     pipeline = setup.build(run)
     trainer = Trainer(run.config, pipeline)
     _check_data(run, pipeline, dataset)

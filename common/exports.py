@@ -8,22 +8,32 @@ import safetensors.numpy
 from etils import epath
 
 from common.errors import require
+from common.files import write_atomically
 from common.modules import Params
-from common.parallel import mesh, put
+from common.parallel import barrier, mesh, put
 from common.weights import read_tensors
-from common.workdir import WEIGHTS, Run, has_checkpoint, write_atomically
+from common.workdir import WEIGHTS, Run, has_checkpoint
+
+UNFINISHED = ".config.json"
 
 
 def check_empty(out: epath.Path) -> None:
-    free = not out.exists() or (out.is_dir() and all(entry.name.endswith(".partial") for entry in out.iterdir()))
+    """An export that was cut short before its config.json counts as empty."""
+    names = {entry.name for entry in out.iterdir()} if out.is_dir() else set()
+    unfinished = {UNFINISHED, WEIGHTS} if UNFINISHED in names else set()
+    free = (out.is_dir() or not out.exists()) and all(name.endswith(".partial") for name in names - unfinished)
     require(free, f"{out} is not empty. Give a new folder.")
 
 
 def write_export(out: epath.Path, run: Run, params: Params, step: int) -> None:
     check_empty(out)
-    tensors = {name: np.ascontiguousarray(value) for name, value in params.items()}
-    write_atomically(out / WEIGHTS, safetensors.numpy.save(tensors))
-    write_atomically(out / "config.json", json.dumps(run.to_json() | {"step": step}, indent=2).encode())
+    barrier("checked")
+    if jax.process_index() == 0:
+        write_atomically(out / UNFINISHED, json.dumps(run.to_json() | {"step": step}, indent=2).encode())
+        tensors = {name: np.ascontiguousarray(value) for name, value in params.items()}
+        write_atomically(out / WEIGHTS, safetensors.numpy.save(tensors))
+        (out / UNFINISHED).replace(out / "config.json")
+    barrier("exported")
 
 
 def read_weights(folder: epath.Path, shapes: dict[str, jax.ShapeDtypeStruct]) -> tuple[Params, int]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from etils import epath
 
-from common.workdir import write_atomically
+from common.files import write_atomically
 
 
 def read_lines(path: epath.Path) -> list[dict[str, Any]]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from etils import epath
 
 from common.errors import UserError, require
-from common.workdir import write_atomically
+from common.files import write_atomically
 
 HEARTBEAT_SECONDS = 10.0
 

@@ -21,13 +21,14 @@ from common import lock, pictures
 from common.checkpoints import Checkpoints
 from common.data import Batch
 from common.errors import UserError
+from common.files import write_atomically
 from common.model import Model
 from common.modules import Params
-from common.parallel import put, require_fits
+from common.parallel import barrier, put, require_fits
 from common.pipeline import load_all
 from common.progress import Progress
 from common.step import State, Trainer
-from common.workdir import Run, check_trainable, write_atomically, write_run
+from common.workdir import Run, check_trainable, has_checkpoint, write_run
 from common.writers import open_writer
 
 PROFILED_STEPS = 5
@@ -50,11 +51,12 @@ def train(job: Job, workdir: epath.Path) -> int:
     check_trainable(workdir, run)
     with contextlib.ExitStack() as stack:
         signals = stack.enter_context(_deferred_signals())
-        _barrier("checked")
+        barrier("checked")
         if leader:
             stack.enter_context(lock.exclusive(workdir))
-            write_run(workdir, run)
-        _barrier("locked")
+            if not has_checkpoint(workdir):
+                write_run(workdir, run)
+        barrier("locked")
         checkpoints = stack.enter_context(contextlib.closing(Checkpoints(workdir, run)))
         start = checkpoints.latest or 0
         if start >= run.config.steps:
@@ -62,6 +64,8 @@ def train(job: Job, workdir: epath.Path) -> int:
             return 0
         if start:
             logging.info("Resuming from step %d.", start)
+            if leader:
+                write_run(workdir, run)
             state, saved = checkpoints.restore(trainer.abstract_state)
         else:
             state, saved = trainer.initial_state(job.inherited()), {}
@@ -116,11 +120,8 @@ def _run_steps(
                         "The last good checkpoint is intact. Lower --config.learning_rate and run again."
                     )
 
-            if log or due(config.sample_every):
-                model.params, model.step = layout.leave(state.ema), step
             if log:
-                scalars = progress.pop_means() | meter.rates()
-                writer.write_scalars(step, scalars | (job.evaluate(model) if due(config.evaluate_every) else {}))
+                writer.write_scalars(step, progress.pop_means() | meter.rates())
                 checkpoints.check()
                 meter = _Meter()
             # A state that has begun to fail must not push out the good ones.
@@ -130,6 +131,11 @@ def _run_steps(
             if stop:
                 logging.info("Stopped at step %d. Run the same command to resume.", step)
                 return True
+            # These come after the save, so that their failure loses no training.
+            if due(config.sample_every) or due(config.evaluate_every):
+                model.params, model.step = layout.leave(state.ema), step
+            if due(config.evaluate_every):
+                writer.write_scalars(step, job.evaluate(model))
             if due(config.sample_every):
                 _preview(model, job.preview_rows, workdir, writer)
     return False
@@ -185,11 +191,6 @@ def _profile(first: int, step: int, workdir: epath.Path, state: State) -> None:
         jax.block_until_ready(state)
         with contextlib.suppress(RuntimeError):  # a run that resumed in between has no trace to stop
             jax.profiler.stop_trace()
-
-
-def _barrier(name: str) -> None:
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices(name)
 
 
 def _agreed(stop: bool, step: int) -> bool:

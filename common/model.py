@@ -14,6 +14,7 @@ from etils import epath
 
 from common import exports, runtime
 from common.arrays import row_keys
+from common.choices import parse
 from common.config import override
 from common.data import Batch
 from common.errors import require
@@ -44,6 +45,9 @@ class Model:
         run = Run(override(stored.config, overrides), stored.data)
         for field in overrides.keys() - RESUMABLE - RELOCATABLE:
             require(field.startswith("data."), f"The config field {field} is part of the trained model. Leave it out.")
+        for field in overrides.keys() & RELOCATABLE:
+            alike = parse(overrides[field], field).name == parse(stored.config[field], field).name
+            require(alike, f"The model's {field} is {stored.config[field]}. Give another copy of it, or leave it out.")
         pipeline = build(run)
         return cls(run, pipeline, *exports.read_weights(folder, pipeline.blueprint.shapes))
 
@@ -88,8 +92,8 @@ class Model:
         knobs = Knobs(np.int32(calls), np.float32(guidance), np.float32(progress))
         return self._batches(rows, knobs, np.uint32(seed), size or self.size, sampler)
 
-    def images(self, rows: Iterable[Batch], **options: Any) -> np.ndarray:
-        return np.concatenate([batch["generated"] for batch in self.generate(rows, **options)])
+    def images(self, rows: Iterable[Batch], **options: Any) -> list[np.ndarray]:
+        return [image for batch in self.generate(rows, **options) for image in batch["generated"]]
 
     def _batches(self, rows: Iterable[Batch], knobs: Knobs, seed: Any, size: Any, sampler: Any) -> Iterator[Batch]:
         first = 0

@@ -6,7 +6,6 @@ import io
 import json
 import shutil
 import tempfile
-import uuid
 import zipfile
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -16,8 +15,8 @@ from etils import epath
 
 from common.data import Batch
 from common.errors import require
+from common.files import open_atomically, write_atomically
 from common.pictures import SIGNATURE, png_bytes
-from common.workdir import write_atomically
 
 MANIFEST = ".anystep.json"
 STAGING = ".anystep-partial"
@@ -53,23 +52,17 @@ def write_npz(out: epath.Path, batches: Iterable[Batch]) -> int:
             for key, name in ("label", "labels"), ("source_id", "sources"):
                 if key in batch:
                     columns.setdefault(name, []).extend(batch[key])
-        out.parent.mkdir(parents=True, exist_ok=True)
-        partial = out.parent / f".{out.name}.{uuid.uuid4().hex}.partial"
-        try:
-            with partial.open("wb") as file, zipfile.ZipFile(file, "w") as archive:
-                archive.comment = SIGNATURE.encode()
-                with archive.open("arr_0.npy", "w", force_zip64=True) as member:
-                    header = {"descr": "|u1", "fortran_order": False, "shape": (count, *shapes.pop())}
-                    np.lib.format.write_array_header_1_0(member, header)
-                    pixels.seek(0)
-                    shutil.copyfileobj(pixels, member)
-                for name, values in columns.items():
-                    buffer = io.BytesIO()
-                    np.save(buffer, np.array(values, np.int64))
-                    archive.writestr(f"{name}.npy", buffer.getvalue())
-            partial.replace(out)
-        finally:
-            partial.unlink(missing_ok=True)
+        with open_atomically(out) as file, zipfile.ZipFile(file, "w") as archive:
+            archive.comment = SIGNATURE.encode()
+            with archive.open("arr_0.npy", "w", force_zip64=True) as member:
+                header = {"descr": "|u1", "fortran_order": False, "shape": (count, *shapes.pop())}
+                np.lib.format.write_array_header_1_0(member, header)
+                pixels.seek(0)
+                shutil.copyfileobj(pixels, member)
+            for name, values in columns.items():
+                buffer = io.BytesIO()
+                np.save(buffer, np.array(values, np.int64))
+                archive.writestr(f"{name}.npy", buffer.getvalue())
     return count
 
 

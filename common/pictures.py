@@ -15,7 +15,7 @@ SIGNATURE = "anystep"  # marks files that may be overwritten
 
 
 def grid(rows: Mapping[str, Sequence[np.ndarray] | np.ndarray]) -> np.ndarray:
-    """Each entry is a label and a row of float images of one size. Returns uint8 RGB."""
+    """Each entry is a label and a row of float images, shown at the size of the first. Returns uint8 RGB."""
     height, width = next(iter(rows.values()))[0].shape[:2]
     zoom, font = -(-SMALLEST_CELL // max(height, width)), ImageFont.load_default(14)
     height, width = zoom * height, zoom * width
@@ -42,8 +42,8 @@ def by_steps(model: Model, rows: list[Batch], step_counts: Sequence[int]) -> np.
 def sampling_path(model: Model, rows: list[Batch], steps: int, most_frames: int = 11, **options: object) -> np.ndarray:
     """One row for each request: the sampler's state from its start to the image, as in SDB's Fig. 9-13."""
     shares = np.linspace(0, 1, min(steps + 1, most_frames))
-    frames = np.stack([model.images(rows, steps=steps, progress=share, **options) for share in shares], 1)
-    return grid({str(number): path for number, path in enumerate(frames, 1)})
+    frames = [model.images(rows, steps=steps, progress=share, **options) for share in shares]
+    return grid({str(number): path for number, path in enumerate(zip(*frames, strict=True), 1)})
 
 
 def png_bytes(pixels: np.ndarray) -> bytes:

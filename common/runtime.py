@@ -11,7 +11,7 @@ import jax
 import tqdm
 
 from common.cache import cache_dir
-from common.errors import require
+from common.errors import UserError, require
 
 
 def enable_compilation_cache() -> None:
@@ -52,7 +52,10 @@ def join_hosts(coordinator: str, count: int | None, index: int | None) -> None:
     # The training loop handles SIGTERM itself.
     jax.config.update("jax_enable_preemption_service", False)
     if coordinator == "auto":
-        jax.distributed.initialize()
+        try:
+            jax.distributed.initialize()
+        except ValueError:
+            raise UserError("No cluster was found. Give --coordinator=ADDRESS:PORT, or leave it out.") from None
         return
     require(
         count is not None and index is not None and 0 <= index < count,

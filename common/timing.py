@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
 
 from common.matmul import matmul
 
@@ -20,10 +22,9 @@ def seconds(call: Callable[[], Any]) -> float:
 def typical_seconds(call: Callable[[], Any], budget: float = 2.0) -> float:
     """The median of at least three calls, and of as many as fit in the budget, after one that warms up."""
     seconds(call)
-    times: list[float] = []
-    while len(times) < 3 or sum(times) < budget:
-        times.append(seconds(call))
-    return statistics.median(times)
+    first = seconds(call)
+    more = multihost_utils.broadcast_one_to_all(np.int32(max(2, budget // first)))  # every host must make as many
+    return statistics.median([first, *(seconds(call) for _ in range(int(more)))])
 
 
 def matmul_rate(dtype: Any) -> float:

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import shlex
-import uuid
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +12,7 @@ from ml_collections import ConfigDict
 from common.config import flatten
 from common.data import DataSpec
 from common.errors import UserError, require
+from common.files import write_atomically
 from common.pretrained.hub import fetch
 
 FORMAT_VERSION = 1
@@ -67,16 +67,6 @@ def read_run(workdir: epath.PathLike) -> Run:
 
 def write_run(workdir: epath.Path, run: Run) -> None:
     write_atomically(workdir / "config.json", json.dumps(run.to_json(), indent=2).encode() + b"\n")
-
-
-def write_atomically(path: epath.Path, contents: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.parent / f".{path.name}.{uuid.uuid4().hex}.partial"
-    try:
-        partial.write_bytes(contents)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def has_checkpoint(workdir: epath.Path) -> bool:

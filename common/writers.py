@@ -57,11 +57,16 @@ class JsonLinesWriter(_Writer):
     """Drops the lines after `start_step`, which the resumed run writes again."""
 
     def __init__(self, path: epath.Path, start_step: int):
-        self._path = path
+        self._path, self._last_step = path, start_step
         write_lines(path, [line for line in read_lines(path) if line["step"] <= start_step])
 
     def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
-        append_line(self._path, {"step": step, **scalars})
+        if step == self._last_step:  # each step has one line
+            *earlier, last = read_lines(self._path)
+            write_lines(self._path, [*earlier, {**last, **scalars}])
+        else:
+            append_line(self._path, {"step": step, **scalars})
+        self._last_step = step
 
 
 def open_writer(workdir: epath.Path, start_step: int) -> metric_writers.MetricWriter:

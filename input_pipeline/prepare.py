@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from common.data import Batch, to_float
 from common.errors import require
+from common.files import write_atomically
 from input_pipeline import loader, shards, sources
 from input_pipeline.dataset import FLIPPED, Dataset, unstack
 from input_pipeline.degradations import Degradation
@@ -26,7 +27,6 @@ Encode = Callable[[Batch], Batch]
 
 SHARD_SIZE = 1024  # examples, unless that would make more than MAX_SHARDS
 MAX_SHARDS = 256  # a reader keeps them all open
-PARTIAL = ".partial"
 
 
 def _batch_size(shape: Shape) -> int:
@@ -35,15 +35,13 @@ def _batch_size(shape: Shape) -> int:
 
 
 def _write_json(path: epath.Path, value: Any) -> None:
-    partial = path.with_name(path.name + PARTIAL)
-    partial.write_text(json.dumps(value))
-    partial.replace(path)
+    write_atomically(path, json.dumps(value).encode())
 
 
 def _claim(out: epath.Path, manifest: dict[str, Any]) -> None:
     """Starts a new output, or checks that the one there was started in the same way."""
     if not (out / shards.MANIFEST).exists():
-        free = not out.exists() or out.is_dir() and all(f.name == shards.MANIFEST + PARTIAL for f in out.iterdir())
+        free = not out.exists() or out.is_dir() and all(f.name.endswith(".partial") for f in out.iterdir())
         require(free, f"{out} holds something that prepare did not write. Set --out to a new or empty folder.")
         out.mkdir(parents=True, exist_ok=True)
         _write_json(out / shards.MANIFEST, manifest)

@@ -9,9 +9,11 @@ from PIL import Image
 
 import bridge
 import tim
-from common.data import to_uint8
+from commands import rows, setup
+from common.data import DataSpec, to_uint8
 from common.errors import UserError
 from tests import runs
+from tim.pipeline import _inherit
 
 GRIDS = {"sample_every": 2, "evaluate_every": 2, "evaluate_count": 200, "evaluate_steps": "1,2", "optimizer": "muon"}
 
@@ -141,6 +143,24 @@ def test_fine_tuning_on_a_folder_with_other_classes(anystep, digits, tmp_path):
     assert anystep(*runs.flags("tim_folder", tmp_path / "other", transport="tim", **fields)) == 2
 
 
+def test_fine_tuning_keeps_classes_by_name():
+    table, old = np.array([[0.0], [1.0], [9.0]]), DataSpec(8, 8, 1, ("cats", "dogs"))
+    for names, parent, kept in (
+        (("ants", "dogs"), old, [9, 1, 9]),
+        (old.class_names, DataSpec(8, 8, 1, ("0", "1")), [0, 1, 9]),
+    ):
+        assert (
+            _inherit(DataSpec(8, 8, 1, names), {"labels.embedding": table}, parent)["labels.embedding"][:, 0].tolist()
+            == kept
+        )
+
+
+def test_scores_draw_on_the_whole_split():
+    dataset = rows.open_split(setup.read_config("bridge_digits", {}), "train")
+    names = [example["name"] for example in rows.examples(dataset, 3)]
+    assert names == [dataset.name(len(dataset) * i // 3) for i in range(3)]
+
+
 def test_bridge_samples_are_named_after_their_sources_and_keep_their_size(anystep, outlines, tmp_path):
     save_pictures(tmp_path / "in", {"b é.jpg": (30, 50), "a.png": (8, 8)})
     names = sampled(anystep, outlines, tmp_path / "out", f"--sources={tmp_path}/in", "--count=2", "--steps=1")
@@ -148,6 +168,10 @@ def test_bridge_samples_are_named_after_their_sources_and_keep_their_size(anyste
     images = [np.asarray(Image.open(tmp_path / "out" / name)) for name in names]
     assert [image.shape for image in images] == [(8, 8), (8, 8), (30, 50), (30, 50)]
     assert not np.array_equal(images[0], images[1])
+    assert (
+        anystep("sample", f"--workdir={outlines}", f"--sources={tmp_path}/in", f"--out={tmp_path}/x.png", "--trace")
+        == 0
+    )
 
 
 def test_a_bridge_takes_its_held_out_split(anystep, outlines, tmp_path, capsys):

@@ -43,7 +43,7 @@ def from_official(config: ConfigDict, tensors: Tensors) -> tuple[Run, Params]:
     pixel_channels = channels if config.autoencoder == "none" else 3
     data = DataSpec(*sides(config.data.image_size), pixel_channels, tuple(map(str, range(classes))), 0, captioned)
     # The projector was trained against the authors' REPA encoder, and serves nothing else.
-    config = override(config, {"repa": "none", "repa_layer": 0})
+    config = override(config, {"repa": "none", "repa_layer": 0, "output": "direct"})
     given = Parts(Run(config, data))
 
     sizes = {

@@ -32,7 +32,7 @@ class Model(model.Model):
     ) -> np.ndarray:
         """Images [N, H, W, C] in [−1, 1]: one for each label or prompt, or `count` of them with those in a cycle."""
         rows = self.requests(labels, prompts, count)
-        return self.images(rows, steps=steps, seed=seed, size=size, guidance=guidance, sampler=sampler)
+        return np.stack(self.images(rows, steps=steps, seed=seed, size=size, guidance=guidance, sampler=sampler))
 
     def predict(self, x: ArrayLike, t: ArrayLike, r: ArrayLike, condition: Any = None) -> jax.Array:
         """The network f(x, t, r). `condition` is labels [B], text features [B, L, D] or a `Text`; None is no label."""

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from absl import logging
 from jax import Array
 
 from common.arrays import normal_rows, per_row, split_rows, uniform_rows
@@ -153,12 +154,16 @@ def _sampling(parts: Parts, name: str, size: tuple[int, int]) -> Sampling:
 
 
 def _inherit(data: DataSpec, params: Params, old_data: DataSpec) -> Params:
-    """With other classes, each starts as the old "no label", so training begins from the unconditional model."""
+    """A class keeps the embedding of its name. A new one starts as "no label", which is the unconditional model."""
     params = {name: value for name, value in params.items() if not name.startswith("projector.")}
-    if "labels.embedding" in params and data.class_names != old_data.class_names:
-        no_label = params.pop("labels.embedding")[-1]
-        if data.class_names:
-            params["labels.embedding"] = np.tile(no_label, (len(data.class_names) + 1, 1))
-        else:
-            params["time.second.bias"] = params["time.second.bias"] + no_label
+    old_names, names = old_data.class_names, data.class_names
+    unnamed = old_names == tuple(map(str, range(len(names))))  # as in imported weights
+    if "labels.embedding" not in params or unnamed:
+        return params
+    table, row_of = params.pop("labels.embedding"), {name: row for row, name in enumerate(old_names)}
+    if names:
+        params["labels.embedding"] = table[[row_of.get(name, -1) for name in names] + [-1]]
+        logging.info("%d of %d classes keep their embeddings.", len(row_of.keys() & names), len(names))
+    else:
+        params["time.second.bias"] = params["time.second.bias"] + table[-1]
     return params

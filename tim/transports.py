@@ -14,6 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from common.arrays import normal_rows, per_row, uniform_rows
+from common.errors import require
 
 EARLIEST = 1e-6  # Options 3-6 are singular at t = 0 itself, where nothing ever starts
 LARGEST_LEVER = 1e6  # B / ∂B is unbounded as TrigFlow, EDM and Options 1-2 near the full interval
@@ -147,6 +148,8 @@ def vp(beta_d: float = 19.9, beta_min: float = 0.1, time_scale: float = 999.0) -
 
 
 def ve(sigma_min: float = 0.02, sigma_max: float = 100.0) -> Transport:
+    require(0 < sigma_min < sigma_max, "ve needs 0 < sigma_min < sigma_max.")
+
     def draw(keys: Array) -> Array:
         return sigma_min * (sigma_max / sigma_min) ** uniform_rows(keys)
 

@@ -1,8 +1,6 @@
 """One table and one plot over runs."""
 
 import collections
-import contextlib
-import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +11,7 @@ from etils import epath
 from common.errors import require
 from common.evaluation.plots import Series, line_plot
 from common.evaluation.tables import Row, column_names, markdown_table, number, write_csv
+from common.jsonl import read_lines
 from common.workdir import read_run
 
 SIGNATURE = "<!-- Written by anystep compare, which replaces this file, comparison.csv and comparison.png. -->"
@@ -83,24 +82,16 @@ def summarise_seeds(rows: Sequence[Row]) -> list[Row]:
 
 def _read(path: epath.Path, name: str) -> _Run:
     settings = _flatten(read_run(path).config.to_dict(), "config.")
-    log = _read_lines(path / "metrics.jsonl")
+    log = read_lines(path / "metrics.jsonl")
     losses = {line["step"]: line["loss"] for line in log if "loss" in line}  # a resumed run's lines win
     speeds = [line["images_per_second"] for line in log if line.get("images_per_second")]
     evaluations = {}
-    if lines := _read_lines(path / "evaluations.jsonl"):
+    if lines := read_lines(path / "evaluations.jsonl"):
         protocol = max(reversed(lines), key=lambda line: line["protocol"].get("checkpoint_step") or 0)["protocol"]
         evaluations = {line["steps"]: line for line in lines if line["protocol"] == protocol}
         settings |= _flatten(protocol, "protocol.")
     in_order = [evaluations[steps] for steps in sorted(evaluations)]
     return _Run(name, settings, in_order, dict(sorted(losses.items())), float(np.median(speeds)) if speeds else None)
-
-
-def _read_lines(path: epath.Path) -> list[Row]:
-    lines = []
-    for text in path.read_text().splitlines() if path.exists() else []:
-        with contextlib.suppress(json.JSONDecodeError):  # a run that was killed while it wrote
-            lines.append(json.loads(text))
-    return lines
 
 
 def _rows(run: _Run, differing: Sequence[str]) -> Iterable[Row]:

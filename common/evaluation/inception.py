@@ -16,7 +16,7 @@ from jax import Array
 
 from common.cache import cache_dir
 from common.errors import UserError, require
-from common.evaluation.storage import replacing
+from common.files import open_atomically
 from common.modules import Blueprint, Params
 from common.weights import from_torch, read_tensors, renamer
 
@@ -184,7 +184,7 @@ def download(url: str, sha256_prefix: str) -> Path:
         with urllib.request.urlopen(url, timeout=30) as response:
             content = response.read()
         require(hashlib.sha256(content).hexdigest().startswith(sha256_prefix), f"{url} fails its checksum. {fix}")
-        with replacing(path) as file:
+        with open_atomically(path) as file:
             file.write(content)
     except (OSError, http.client.HTTPException) as error:
         raise UserError(f"Cannot download {url} ({error}). {fix}") from None

@@ -67,6 +67,10 @@ class Scorer:
             )
         return scores | {"protocol": self._protocol(count)}
 
+    def read_reference(self) -> int:
+        """Reads it now, if it was not yet. Returns its size."""
+        return int(self._reference["count"])
+
     def _protocol(self, count: int) -> dict[str, Any]:
         return {
             "version": PROTOCOL_VERSION,
@@ -76,7 +80,7 @@ class Scorer:
             "count": count,
             "reference": self.reference.description,
             "reference_fingerprint": _digest(self.reference.fingerprint)[:16],
-            "reference_count": int(self._reference["count"]),
+            "reference_count": self.read_reference(),
             "reference_statistics": "stored" if self._reference["stored"] else "computed",
         }
 

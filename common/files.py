@@ -1,0 +1,26 @@
+"""Files that readers see whole or not at all."""
+
+import contextlib
+import uuid
+from collections.abc import Iterator
+from typing import IO, Any
+
+from etils import epath
+
+
+@contextlib.contextmanager
+def open_atomically(path: epath.PathLike) -> Iterator[IO[Any]]:
+    path = epath.Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.parent / f".{uuid.uuid4().hex}.partial"
+    try:
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: epath.PathLike, contents: bytes) -> None:
+    with open_atomically(path) as file:
+        file.write(contents)
