@@ -143,16 +143,12 @@ def test_fine_tuning_on_a_folder_with_other_classes(anystep, digits, tmp_path):
     assert anystep(*runs.flags("tim_folder", tmp_path / "other", transport="tim", **fields)) == 2
 
 
-def test_fine_tuning_keeps_classes_by_name():
-    table, old = np.array([[0.0], [1.0], [9.0]]), DataSpec(8, 8, 1, ("cats", "dogs"))
-    for names, parent, kept in (
-        (("ants", "dogs"), old, [9, 1, 9]),
-        (old.class_names, DataSpec(8, 8, 1, ("0", "1")), [0, 1, 9]),
-    ):
-        assert (
-            _inherit(DataSpec(8, 8, 1, names), {"labels.embedding": table}, parent)["labels.embedding"][:, 0].tolist()
-            == kept
-        )
+@pytest.mark.parametrize(
+    ("old", "new", "kept"), [(("cats", "dogs"), ("ants", "dogs"), [9, 1, 9]), (("0", "1"), ("cats", "dogs"), [0, 1, 9])]
+)
+def test_fine_tuning_keeps_classes_by_name(old, new, kept):
+    params = _inherit(DataSpec(8, 8, 1, new), {"labels.embedding": np.array([0, 1, 9])}, DataSpec(8, 8, 1, old))
+    assert params["labels.embedding"].tolist() == kept
 
 
 def test_scores_draw_on_the_whole_split():
