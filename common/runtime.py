@@ -7,6 +7,7 @@ import platform
 import sys
 from pathlib import Path
 
+import absl.logging
 import jax
 import tqdm
 
@@ -44,7 +45,7 @@ def log_plainly() -> None:
                 tqdm.tqdm.write(record.getMessage(), sys.stderr)
 
     logging.root.handlers = [Handler()]
-    logging.getLogger("absl").setLevel(logging.INFO)
+    absl.logging.get_absl_logger().setLevel(logging.INFO)
 
 
 def join_hosts(coordinator: str, count: int | None, index: int | None) -> None:
