@@ -1,4 +1,4 @@
-"""The small benchmark: Fashion-MNIST, in about ten minutes on two cores.
+"""The small benchmark: Fashion-MNIST, in about twelve minutes on one core.
 
 python main.py --config=configs/tim_fashion.py --workdir=runs/tim_fashion
 """

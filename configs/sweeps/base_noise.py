@@ -1,4 +1,4 @@
-"""SDB's base noise b, which buys diversity (Fig. 21).
+"""SDB's base noise b, with which the paper buys diversity (Fig. 21).
 
 python main.py sweep --sweep=base_noise --config=configs/bridge_digits.py --workdir=runs/base_noise
 """
