@@ -98,7 +98,7 @@ def test_samples(network):
 
 
 def test_bfloat16_keeps_the_derivatives():
-    """Seeded weights are far rougher than trained ones; docs/tim.md has a trained model's errors."""
+    """Seeded weights are far rougher than trained ones; docs/ablations.md has a trained model's errors."""
     network, truth = tiny(dtype=jnp.bfloat16), OFFICIAL["jvp"][1:]
     assert 0 < np.linalg.norm(jvp(network)[1:] - truth) / np.linalg.norm(truth) < 0.02
     assert np.linalg.norm(dde(network)[1:] - truth) / np.linalg.norm(truth) < 0.2
