@@ -81,7 +81,7 @@ def _time_training(run: Run, trainer: Trainer) -> tuple[dict[str, Any], Any]:
 
     def step() -> Any:
         nonlocal state
-        state, metrics = executable(state, frozen, batch)
+        state, metrics = trainer.step(state, frozen, batch)
         return state, metrics
 
     seconds = timing.typical_seconds(step)

@@ -1,5 +1,6 @@
 """Files of one JSON object a line, which a kill or a full disk may have cut short."""
 
+import contextlib
 import json
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,8 +11,11 @@ from common.files import write_atomically
 
 
 def read_lines(path: epath.Path) -> list[dict[str, Any]]:
-    """A last line with no end is left out."""
-    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+    *whole, last = path.read_text().split("\n") if path.exists() else [""]
+    lines = [json.loads(line) for line in whole if line]
+    with contextlib.suppress(ValueError):
+        lines.append(json.loads(last))
+    return lines
 
 
 def write_lines(path: epath.Path, lines: Iterable[Mapping[str, Any]]) -> None:

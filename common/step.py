@@ -16,7 +16,7 @@ from common.data import Batch
 from common.errors import require
 from common.modules import Params
 from common.optimizers import OPTIMIZERS, ema_decay, learning_rate
-from common.parallel import LAYOUTS, bytes_per_device, put, require_fits
+from common.parallel import LAYOUTS, PmapLayout, bytes_per_device, put, require_fits
 from common.pipeline import Context, Pipeline
 
 
@@ -82,7 +82,9 @@ class Trainer:
         return self._executables[shapes]
 
     def step(self, state: State, frozen: Any, batch: Batch) -> tuple[State, dict[str, Array]]:
-        return self.executable(state, frozen, batch)(state, frozen, batch)
+        executable = self.executable(state, frozen, batch)
+        # Only pmap's own wrapper joins the hosts' rows.
+        return (self.jitted if isinstance(self.layout, PmapLayout) else executable)(state, frozen, batch)
 
     def _start(self, params: Params) -> State:
         return State(jnp.zeros((), jnp.int32), params, self.optimizer.init(params), params)

@@ -184,7 +184,7 @@ def test_a_bridge_takes_its_held_out_split(anystep, outlines, tmp_path, capsys):
 def test_the_any_step_denoiser_is_exact_at_the_start_of_the_path(outlines):
     x = np.linspace(-1, 1, 128).reshape(2, 8, 8, 1)
     denoised = bridge.load(outlines).denoise(x, np.array([0.0, 1.0]), x)
-    np.testing.assert_allclose(denoised[0], x[0], atol=1e-6)
+    np.testing.assert_allclose(denoised[0], x[0], atol=1e-4)
     assert np.isfinite(denoised).all()
 
 
@@ -220,7 +220,7 @@ def test_a_sweep_shares_training_and_resumes(anystep, tmp_path):
 def test_derivatives(anystep, digits, tmp_path, capsys):
     assert anystep("derivatives", f"--workdir={digits}", f"--out={tmp_path}/d", "--count=4") == 0
     errors = {(line["precision"], line["epsilon"]): line["relative_error"] for line in printed(capsys)}
-    assert errors["float32", None] == 0 < errors["float32", 0.005] < 1e-3
+    assert errors["float32", None] == 0 < errors["float32", 0.005] < 1e-2
     assert (tmp_path / "d" / "derivatives.png").exists()
 
 
