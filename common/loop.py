@@ -100,7 +100,7 @@ def _run_steps(
                 trainer.executable(state, frozen, batch)
                 meter = _Meter()
                 bar.unpause()
-            _profile(config.profile_step, step, workdir, state)
+            _profile(config.profile_step, config.steps, step, workdir, state)
             state, metrics = trainer.step(state, frozen, batch)
             unread.append((metrics, step))
             meter.images += rows
@@ -184,10 +184,10 @@ def _bar(start: int, steps: int) -> tqdm.tqdm:
     return tqdm.tqdm(initial=start, total=steps, unit="step", mininterval=seconds, disable=jax.process_index() > 0)
 
 
-def _profile(first: int, step: int, workdir: epath.Path, state: State) -> None:
-    if step == first:
+def _profile(first: int, last: int, step: int, workdir: epath.Path, state: State) -> None:
+    if step == first < last:
         jax.profiler.start_trace(str(workdir / "tensorboard"))
-    elif first and step == first + PROFILED_STEPS:
+    elif first and step == min(first + PROFILED_STEPS, last):
         jax.block_until_ready(state)
         with contextlib.suppress(RuntimeError):  # a run that resumed in between has no trace to stop
             jax.profiler.stop_trace()

@@ -224,6 +224,11 @@ def test_derivatives(anystep, digits, tmp_path, capsys):
     assert (tmp_path / "d" / "derivatives.png").exists()
 
 
+def test_a_profile_that_reaches_the_last_step_is_written(anystep, tmp_path):
+    assert anystep(*runs.flags("tim_digits", tmp_path, profile_step=2)) == 0
+    assert any((tmp_path / "tensorboard").rglob("*.xplane.pb"))
+
+
 def test_benchmark(anystep, capsys):
     assert anystep("benchmark", *(flag for flag in runs.flags("tim_digits", "") if "workdir" not in flag)) == 0
     (result,) = printed(capsys)
