@@ -1,11 +1,13 @@
 """The matmul under every linear layer.
 
-XLA's CPU backend has one fast bfloat16 kernel: row-major operands and a float32 result. Autodiff leaves it, since
+XLA's CPU backend has one fast bfloat16 kernel: a row-major left operand and a float32 result. Autodiff leaves it, since
 cotangents arrive in float32 and transposes are folded into the product. A `custom_vjp` cannot be pushed forward, as
 TiM's JVP must be, so on CPUs the product is a bilinear primitive whose transposes stay on the fast path.
 """
 
+import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,11 +25,13 @@ def matmul(x: Array, w: Array, dtype: DTypeLike) -> Array:
     if jax.default_backend() != "cpu":
         return x.astype(dtype) @ w.astype(dtype)
     rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
-    return _product_p.bind(rows, w.astype(jnp.float32)).reshape(*x.shape[:-1], -1)
+    return _product_p.bind(rows, w, flipped=False).reshape(*x.shape[:-1], -1)
 
 
-def _product(x: Array, w: Array) -> Array:
-    return jnp.matmul(x.astype(jnp.bfloat16), w.astype(jnp.bfloat16), preferred_element_type=jnp.float32)
+def _product(x: Array, w: Array, flipped: bool) -> Array:
+    """x @ w, or x @ w.T if `flipped`."""
+    operands = x.astype(jnp.bfloat16), w.astype(jnp.bfloat16)
+    return jnp.einsum("mk,nk->mn" if flipped else "mk,kn->mn", *operands, preferred_element_type=jnp.float32)
 
 
 def _transposed(x: Array) -> Array:
@@ -36,13 +40,20 @@ def _transposed(x: Array) -> Array:
     return x.reshape(-1, math.gcd(rows, 2), columns).transpose(2, 0, 1).reshape(columns, rows)
 
 
+def _batched(operands: Any, axes: Any, flipped: bool) -> tuple[Array, int]:
+    return jax.vmap(functools.partial(_product, flipped=flipped), tuple(axes))(*operands), 0
+
+
+def _weight_cotangent(cotangent: Array, x: Array, w: Any, flipped: bool) -> Array:
+    left, right = (cotangent, x) if flipped else (x, cotangent)
+    return _product_p.bind(_transposed(left), right, flipped=False)
+
+
 _product_p = Primitive("bfloat16_product")
 _product_p.def_impl(_product)
-_product_p.def_abstract_eval(lambda x, w: x.update(shape=(x.shape[0], w.shape[1]), weak_type=False))
+_product_p.def_abstract_eval(lambda x, w, flipped: x.update(shape=(x.shape[0], w.shape[not flipped]), weak_type=False))
 mlir.register_lowering(_product_p, mlir.lower_fun(_product, multiple_results=False))
-batching.primitive_batchers[_product_p] = lambda operands, axes: (jax.vmap(_product, tuple(axes))(*operands), 0)
+batching.primitive_batchers[_product_p] = _batched
 ad.defbilinear(
-    _product_p,
-    lambda cotangent, x, w: _product_p.bind(cotangent, _transposed(w)),
-    lambda cotangent, x, w: _product_p.bind(_transposed(x), cotangent),
+    _product_p, lambda cotangent, x, w, flipped: _product_p.bind(cotangent, w, flipped=not flipped), _weight_cotangent
 )

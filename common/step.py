@@ -92,14 +92,16 @@ class Trainer:
     def _step(self, state: State, frozen: Any, batch: Batch) -> tuple[State, dict[str, Array]]:
         (loss, metrics), grads = self.layout.mean_over_devices(self._gradients(state, frozen, batch))
         norm, rate = optax.tree.norm(grads), self.learning_rate(state.step)
-        if self.config.clip_norm:
-            grads = optax.tree.scale(jnp.minimum(1, self.config.clip_norm / norm), grads)
-        updates, optimizer = self.optimizer.update(grads, state.optimizer, state.params)
-        params = optax.tree.add_scale(state.params, rate, updates)
-        ema = optax.incremental_update(params, state.ema, 1 - ema_decay(state.step, self.config.ema))
 
+        def update(params: Params, optimizer: Any, ema: Params) -> tuple[Params, Any, Params]:
+            scale = jnp.minimum(1, self.config.clip_norm / norm) if self.config.clip_norm else 1
+            updates, optimizer = self.optimizer.update(optax.tree.scale(scale, grads), optimizer, params)
+            params = optax.tree.add_scale(params, rate, updates)
+            return params, optimizer, optax.incremental_update(params, ema, 1 - ema_decay(state.step, self.config.ema))
+
+        # A branch updates the state in place. Selecting between old and new would copy all of it.
         finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-        kept = optax.tree.where(finite, (params, optimizer, ema), state[1:])
+        kept = jax.lax.cond(finite, update, lambda *unchanged: unchanged, *state[1:])
         return State(state.step + 1, *kept), metrics | {"gradient_norm": norm, "learning_rate": rate, "finite": finite}
 
     def _gradients(self, state: State, frozen: Any, batch: Batch) -> Any:
