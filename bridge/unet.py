@@ -13,6 +13,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from common.arrays import fold_rows, uniform_rows
+from common.convolution import convolve
 from common.errors import require
 from common.layers import Linear, TimeEmbedder, attention, zeros
 
@@ -50,11 +51,7 @@ class Conv(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(outputs))
 
     def __call__(self, x: Array) -> Array:
-        dtype = jnp.float32 if jax.default_backend() == "cpu" else self.dtype  # CPUs have no fast bfloat16 convolution
-        operands, layout = (x.astype(dtype), self.kernel[...].astype(dtype)), ("NHWC", "HWIO", "NHWC")
-        precision = "highest" if dtype == jnp.float32 else None
-        y = jax.lax.conv_general_dilated(*operands, (1, 1), "SAME", dimension_numbers=layout, precision=precision)
-        return y + self.bias[...]
+        return convolve(x, self.kernel[...], self.dtype) + self.bias[...]
 
 
 class GroupNorm(nnx.Module):

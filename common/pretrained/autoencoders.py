@@ -57,7 +57,8 @@ class Autoencoder:
         return self._run(self.port.Decoder, params, latents / self.scaling_factor, dtype, cell=1)
 
     def _run(self, network: type, params: Params, x: Array, dtype: DTypeLike, cell: int) -> Array:
-        blueprint = self._blueprint(network, dtype)
+        # CPUs have no fast bfloat16 convolution.
+        blueprint = self._blueprint(network, jnp.float32 if jax.default_backend() == "cpu" else dtype)
         return tiled(lambda x: blueprint.bind(params)(x).astype(jnp.float32), x, self.tile // self.stride, cell)
 
     def _blueprint(self, network: type, dtype: DTypeLike = jnp.float32) -> Blueprint:

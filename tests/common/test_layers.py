@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from common import layers
+from common import convolution, layers
 from common.matmul import matmul
 
 
@@ -37,3 +37,17 @@ def test_attention_at_4096_px_never_holds_the_whole_matrix():
     x = jax.ShapeDtypeStruct((1, tokens, 1, 8), jnp.float32)
     gradient = jax.jit(jax.grad(lambda x: layers.attention(x, x, x).sum()))
     assert gradient.lower(x).compile().memory_analysis().temp_size_in_bytes < 4 * tokens**2 / 8
+
+
+@pytest.mark.parametrize("shape", [(2, 16, 16), (5, 9, 14), (1, 1, 515)])
+def test_winograd_is_the_direct_convolution_in_both_modes(shape, monkeypatch):
+    def results():
+        x, kernel = normal(*shape, 32), normal(3, 3, 32, 40)
+        y, pull_back = jax.vjp(lambda x, kernel: convolution.convolve(x, kernel, jnp.float32), x, kernel)
+        tangent = jax.jvp(lambda x: convolution.convolve(x, kernel, jnp.float32), (x,), (x**2,))[1]
+        return y, tangent, *pull_back(normal(*y.shape))
+
+    fast = jax.jit(lambda: results())()
+    monkeypatch.setattr(convolution, "FEWEST_CHANNELS", 1000)
+    for ours, direct in zip(fast, jax.jit(lambda: results())(), strict=True):
+        assert 0 < jnp.linalg.norm(ours - direct) / jnp.linalg.norm(direct) < 3e-6
