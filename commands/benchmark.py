@@ -1,6 +1,5 @@
 """`benchmark`: times a config's real training step and sampler on synthetic batches."""
 
-import functools
 import json
 import sys
 from typing import Any
@@ -105,19 +104,26 @@ def _time_sampling(run: Run, trainer: Trainer, params: Any, step_counts: tuple[i
     """Up to the network's last output: an autoencoder's decoding is left out."""
     pipeline, layout = trainer.pipeline, trainer.layout
     count = -(-(count or run.config.batch_size) // layout.mesh.size) * layout.mesh.size
-    batch = synthetic_batch(run, pipeline, count)
-    rows = {name: to_float(x) if name == "source" else x for name, x in batch.items() if name in CONDITIONS}
     frozen = _stand_ins({name: part for name, part in pipeline.frozen_for_sampling.items() if name != "decoder"})
+    weights = put((pipeline.blueprint.as_read(params), frozen), layout.replicated)
     sampling = pipeline.sampling(run.config.sampler, (run.data.height, run.data.width))
-    inputs = *put((params, frozen), layout.replicated), *put((rows, np.arange(count)), layout.by_row)
 
     @jax.jit
     def generate(params: Any, frozen: Any, rows: Batch, indices: jax.Array, knobs: Knobs) -> jax.Array:
         return sampling.generate(params, frozen, rows, row_keys(jax.random.key(0), indices), knobs)
 
+    def seconds(count: int, calls: int) -> float:
+        batch = synthetic_batch(run, pipeline, count)
+        rows = {name: to_float(x) if name == "source" else x for name, x in batch.items() if name in CONDITIONS}
+        inputs, knobs = put((rows, np.arange(count)), layout.by_row), Knobs(calls, run.config.get("guidance", 1.0))
+        return timing.typical_seconds(lambda: generate(*weights, *inputs, knobs))
+
     for calls in map(sampling.calls, step_counts):
-        seconds = timing.typical_seconds(
-            functools.partial(generate, *inputs, Knobs(calls, run.config.get("guidance", 1.0)))
-        )
-        speed = {"sample_seconds_per_batch": seconds, "sample_images_per_second": count / seconds}
-        yield {"steps": calls, "sample_batch_size": count} | speed
+        for_batch = seconds(count, calls)
+        yield {
+            "steps": calls,
+            "sample_batch_size": count,
+            "sample_seconds_per_batch": for_batch,
+            "sample_images_per_second": count / for_batch,
+            "sample_seconds_for_one": seconds(layout.mesh.size, calls),  # one image on each device
+        }

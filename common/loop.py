@@ -132,12 +132,10 @@ def _run_steps(
                 logging.info("Stopped at step %d. Run the same command to resume.", step)
                 return True
             # These come after the save, so that their failure loses no training.
-            if due(config.sample_every) or due(config.evaluate_every):
-                model.params, model.step = layout.leave(state.ema), step
             if due(config.evaluate_every):
-                writer.write_scalars(step, job.evaluate(model))
+                writer.write_scalars(step, job.evaluate(model.with_weights(layout.leave(state.ema), step)))
             if due(config.sample_every):
-                _preview(model, job.preview_rows, workdir, writer)
+                _preview(model.with_weights(layout.leave(state.ema), step), job.preview_rows, workdir, writer)
     return False
 
 

@@ -1,5 +1,6 @@
 """A trained model: turns a stream of requests into images, in batches, on every device."""
 
+import copy
 import functools
 import itertools
 import math
@@ -36,6 +37,8 @@ class Model:
         self.run, self.pipeline, self.params, self.step = run, pipeline, params, step
         self._layout = mesh()
         self._compiled = functools.cache(self._compile)
+        self._frozen = functools.cache(lambda: put(load_all(pipeline.frozen_for_sampling), self._layout.replicated))
+        self._as_read: Params = {}
 
     @classmethod
     def load(cls: type[Self], workdir: epath.PathLike, build: Callable[[Run], Pipeline], **overrides: Any) -> Self:
@@ -50,6 +53,12 @@ class Model:
             require(alike, f"The model's {field} is {stored.config[field]}. Give another copy of it, or leave it out.")
         pipeline = build(run)
         return cls(run, pipeline, *exports.read_weights(folder, pipeline.blueprint.shapes))
+
+    def with_weights(self: Self, params: Params, step: int) -> Self:
+        """Shares what this model has compiled and loaded."""
+        other = copy.copy(self)
+        other.params, other.step, other._as_read = params, step, {}
+        return other
 
     @property
     def size(self) -> tuple[int, int]:
@@ -96,7 +105,7 @@ class Model:
         return [image for batch in self.generate(rows, **options) for image in batch["generated"]]
 
     def _batches(self, rows: Iterable[Batch], knobs: Knobs, seed: Any, size: Any, sampler: Any) -> Iterator[Batch]:
-        first = 0
+        first, self._as_read = 0, self._as_read or self.pipeline.blueprint.as_read(self.params)
         for shape, group in itertools.groupby(rows, lambda row: row["source"].shape[:2] if "source" in row else size):
             generate, padded = self._compiled(sampler, tuple(shape)), 0
             while chunk := list(itertools.islice(group, self._batch_size(shape))):
@@ -106,7 +115,7 @@ class Model:
                 encoded = self.pipeline.on_host(batch)
                 take = np.minimum(np.arange(padded), len(chunk) - 1)
                 inputs = {name: encoded[name][take] for name in CONDITIONS if name in encoded}, first + take
-                images = generate(self.params, self._frozen, *put(inputs, self._layout.by_row), seed, knobs)
+                images = generate(self._as_read, self._frozen(), *put(inputs, self._layout.by_row), seed, knobs)
                 images = np.asarray(images)[: len(chunk)]
                 require(np.isfinite(images).all(), "The samples are not finite. Try less guidance or another sampler.")
                 yield batch | {"generated": images.clip(-1, 1)}
@@ -124,10 +133,6 @@ class Model:
             return sampling.generate(self._layout.whole(params), frozen, rows, keys, knobs)
 
         return jax.jit(generate, out_shardings=self._layout.replicated)
-
-    @functools.cached_property
-    def _frozen(self) -> Any:
-        return put(load_all(self.pipeline.frozen_for_sampling), self._layout.replicated)
 
 
 def _power_of_two(least: float) -> int:

@@ -6,6 +6,8 @@ from typing import Any, Generic, TypeVar
 import jax
 from flax import nnx
 
+from common.layers import Linear
+
 Params = dict[str, Any]  # "blocks.0.mlp.out.kernel" → array
 Module = TypeVar("Module", bound=nnx.Module)
 
@@ -35,3 +37,9 @@ class Blueprint(Generic[Module]):
         """The module with these weights. Call it inside `jax.jit`."""
         state = [(path, variable.replace(params[_name(path)])) for path, variable in self._variables]
         return nnx.merge(self._graph, nnx.from_flat_state(state))
+
+    def as_read(self, params: Params) -> Params:
+        """Linear kernels in the precision that their layers read, so that no call has to convert them."""
+        layers = {_name((*path, "kernel")): layer for path, layer in nnx.iter_modules(self.abstract)}
+        dtypes = {name: layer.dtype for name, layer in layers.items() if isinstance(layer, Linear)}
+        return {name: value.astype(dtypes.get(name, value.dtype)) for name, value in params.items()}

@@ -62,3 +62,13 @@ def test_a_blueprint_binds_what_it_initialises():
     params = blueprint.initialise(jax.random.key(0))
     expected = np.ones((1, 2)) @ params["layers.0.kernel"] @ params["layers.1.kernel"]
     np.testing.assert_allclose(blueprint.bind(params)(jnp.ones((1, 2))), expected, rtol=1e-5)
+
+
+def test_weights_cast_once_give_the_same_output():
+    blueprint = Blueprint(
+        lambda rngs: nnx.Sequential(Linear(2, 3, rngs=rngs, dtype=jnp.bfloat16), Linear(3, 1, rngs=rngs))
+    )
+    params, x = blueprint.initialise(jax.random.key(0)), jnp.ones((1, 2))
+    cast = blueprint.as_read(params)
+    assert [name for name, value in cast.items() if value.dtype == jnp.bfloat16] == ["layers.0.kernel"]
+    np.testing.assert_array_equal(blueprint.bind(cast)(x), blueprint.bind(params)(x))
