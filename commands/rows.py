@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator
 
 import numpy as np
-from absl import logging
 from ml_collections import ConfigDict
 
 from common.data import Batch, to_float
@@ -22,16 +21,7 @@ def open_split(config: ConfigDict, split: str) -> Dataset:
 
 
 def examples(dataset: Dataset, count: int | None = None) -> Iterator[Batch]:
-    """All, or `count` evenly spaced ones. The first ones would not do: names sort by class."""
-    chosen = np.linspace(0, len(dataset), min(count or len(dataset), len(dataset)), endpoint=False).astype(int)
-    chunks = []
-    for shape, members in dataset.indices_by_shape().items():
-        indices = np.intersect1d(members, chosen)
-        chunks += [(shape, indices[first : first + 64]) for first in range(0, len(indices), 64)]
-    for batch, bad in loader.read_chunks(dataset, chunks, workers=-1):
-        for message in bad.values():
-            logging.warning("%s", message)
-        yield from unstack(batch)
+    return itertools.chain.from_iterable(map(unstack, loader.ordered_batches(dataset, 64, count)))
 
 
 def from_pairs(dataset: Dataset, repeats: int, count: int | None = None) -> Iterator[Batch]:

@@ -45,7 +45,6 @@ def run(config: ConfigDict, workdir: str) -> int:
             multiple=trainer.row_multiple,
             process_index=jax.process_index(),
             process_count=jax.process_count(),
-            workers=config.data.workers,
         )
 
     shown = (rows.needs_data(run) and sources.open_dataset(config.data, "held_out")) or dataset

@@ -32,12 +32,12 @@ def run_file(name: str, shipped: Path, function: str) -> Any:
     return contents[function]
 
 
-def flatten(config: ConfigDict) -> dict[str, Any]:
-    fields = {}
-    for name, value in config.items():
-        inner = {f"{name}.{key}": x for key, x in flatten(value).items()} if isinstance(value, ConfigDict) else None
-        fields.update(inner or {name: value})
-    return fields
+def flatten(fields: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in fields.items():
+        nested = isinstance(value, ConfigDict | Mapping)
+        flat |= flatten(value, f"{prefix}{name}.") if nested else {prefix + name: value}
+    return flat
 
 
 def override(config: ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
@@ -61,9 +61,11 @@ def read_size(text: str, name: str) -> tuple[int, int]:
     return int(sides[0]), int(sides[-1])
 
 
-def sides(image_size: Any) -> tuple[int, int]:
-    height, width = (image_size, image_size) if isinstance(image_size, int) else image_size
-    return height, width
+def sides(size: Any, field: str = "data.image_size") -> tuple[int, int]:
+    both = tuple(size) if isinstance(size, tuple | list) else (size, size)
+    valid = len(both) == 2 and all(isinstance(side, int) and side > 0 for side in both)
+    require(valid, f"{field} takes a positive whole number or (height, width), not {size!r}.")
+    return both[0], both[1]
 
 
 def _read(name: str, text: str, current: Any) -> Any:

@@ -27,6 +27,7 @@ class Dataset:
     content: Callable[[], Iterable[Any]]  # what the fingerprint digests; it may stat every file
     buckets: dict[Shape, np.ndarray] | None = None  # the indices of each shape
     flip: bool = False
+    workers: int = -1  # processes that read; -1 chooses
     degrade: Degradation | None = None
     settings: str = ""  # the preprocessing
     encoders: dict[str, str] = dataclasses.field(default_factory=dict)

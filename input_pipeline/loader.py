@@ -30,9 +30,9 @@ def _leave_the_accelerator_alone(worker: int, workers: int) -> None:
     jax.config.update("jax_platforms", "cpu")
 
 
-def _in_parallel(read: Callable[[Any], T], jobs: Sequence[Any], dataset: Dataset, workers: int) -> Iterator[T]:
+def _in_parallel(read: Callable[[Any], T], jobs: Sequence[Any], dataset: Dataset) -> Iterator[T]:
     """`read` of each job, in order."""
-    require(workers >= -1, f"data.workers must be a count, or -1 to choose one, not {workers}.")
+    workers = dataset.workers
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if workers == -1:  # starting them takes seconds
         workers = min(cores - 2, 16) if dataset.storage == "files" and cores > 4 and len(jobs) > 64 else 0
@@ -105,7 +105,6 @@ def train_batches(
     multiple: int = 1,
     process_index: int = 0,
     process_count: int = 1,
-    workers: int = -1,
 ) -> Generator[Batch, None, None]:
     """This process's rows of every step's batch, which depends on the seed and the step alone."""
     require(len(dataset), "There are no examples to train on. Check data.source.")
@@ -131,7 +130,7 @@ def train_batches(
 
     def batches() -> Generator[Batch, None, None]:
         seen: set[int] = set()
-        for batch, bad in _in_parallel(read, range(start_step, ENDLESS), dataset, workers):
+        for batch, bad in _in_parallel(read, range(start_step, ENDLESS), dataset):
             _report(bad, seen)
             yield batch
 
@@ -140,9 +139,7 @@ def train_batches(
     return stream
 
 
-def read_chunks(
-    dataset: Dataset, chunks: Sequence[tuple[Shape, np.ndarray]], workers: int
-) -> Iterator[tuple[Batch, dict[int, str]]]:
+def read_chunks(dataset: Dataset, chunks: Sequence[tuple[Shape, np.ndarray]]) -> Iterator[tuple[Batch, dict[int, str]]]:
     """For each (shape, indices), the good examples with their `name` and without augmentation, and the bad ones."""
 
     def read(chunk: tuple[Shape, np.ndarray]) -> tuple[Batch, dict[int, str]]:
@@ -151,35 +148,26 @@ def read_chunks(
         names = [dataset.name(index) for index in indices if index not in bad]
         return dataset.finish(batch) | {"name": names} if names else {}, bad
 
-    return _in_parallel(read, chunks, dataset, workers)
+    return _in_parallel(read, chunks, dataset)
 
 
-def chunk(dataset: Dataset, start: int, stop: int, size: Callable[[Shape], int]) -> list[tuple[Shape, np.ndarray]]:
-    """The indices from `start` to `stop`, one shape after another, in runs of `size`."""
+def chunk(dataset: Dataset, indices: np.ndarray, size: Callable[[Shape], int]) -> list[tuple[Shape, np.ndarray]]:
+    """The sorted indices, one shape after another, in runs of `size`."""
     chunks = []
     for shape, members in dataset.indices_by_shape().items():
-        inside = members[slice(*np.searchsorted(members, [start, stop]))]
+        inside = indices[np.searchsorted(members, indices, "right") > np.searchsorted(members, indices)]
         chunks += [(shape, inside[first : first + size(shape)]) for first in range(0, len(inside), size(shape))]
     return chunks
 
 
-def ordered_batches(dataset: Dataset, batch_size: int, count: int | None = None, workers: int = -1) -> Iterator[Batch]:
-    """The first `count` readable examples once, with their `name`. The last batch of each shape may be short."""
+def ordered_batches(dataset: Dataset, batch_size: int, count: int | None = None) -> Iterator[Batch]:
+    """All examples once, with their `name`, or `count` evenly spaced ones. The first would not do: names sort by class.
+
+    A batch is short where it ends a shape or has lost a bad file.
+    """
     seen: set[int] = set()
-    wanted = len(dataset) if count is None else count
-    waiting: dict[Shape, list[dict[str, Any]]] = {}  # only bad files leave a batch short before the end
-    start = 0
-    while start < (stop := min(wanted + len(seen), len(dataset))):
-        chunks = chunk(dataset, start, stop, lambda shape: batch_size)
-        for (shape, _), (batch, bad) in zip(chunks, read_chunks(dataset, chunks, workers), strict=True):
-            _report(bad, seen)
-            rows = waiting.setdefault(shape, [])
-            if not rows and len(batch.get("name", ())) == batch_size:
-                yield batch
-                continue
-            rows += unstack(batch)
-            if len(rows) >= batch_size:
-                yield stack(rows[:batch_size])
-                del rows[:batch_size]
-        start = stop
-    yield from map(stack, filter(None, waiting.values()))
+    chosen = np.linspace(0, len(dataset), min(count or len(dataset), len(dataset)), endpoint=False).astype(int)
+    for batch, bad in read_chunks(dataset, chunk(dataset, chosen, lambda shape: batch_size)):
+        _report(bad, seen)
+        if batch:
+            yield batch

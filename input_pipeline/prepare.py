@@ -128,10 +128,8 @@ def _write_shard(
 def _plan(dataset: Dataset, split: str) -> dict[str, list[tuple[Shape, np.ndarray]]]:
     """Each shard's name, and the batches in it."""
     size = max(SHARD_SIZE, math.ceil(len(dataset) / MAX_SHARDS))
-    starts = enumerate(range(0, len(dataset), size))
-    return {
-        f"{split}-{number:05d}": loader.chunk(dataset, start, start + size, _batch_size) for number, start in starts
-    }
+    parts = (np.arange(start, start + size) for start in range(0, len(dataset), size))
+    return {f"{split}-{number:05d}": loader.chunk(dataset, part, _batch_size) for number, part in enumerate(parts)}
 
 
 def _report(out: epath.Path, plans: Mapping[str, Iterable[str]]) -> dict[str, Any]:
@@ -199,7 +197,7 @@ def prepare(
 
         to_do = {shard: chunks for shard, chunks in plans[split].items() if not shards.is_whole(out, shard)}
         chunks = list(itertools.chain(*to_do.values()))
-        batches = loader.read_chunks(dataset, chunks, data.workers)
+        batches = loader.read_chunks(dataset, chunks)
         done = len(dataset) - sum(len(indices) for _, indices in chunks)
         with tqdm(desc=f"Preparing {split}", total=len(dataset), initial=done, unit="image") as progress:
             for shard, own in to_do.items():

@@ -9,6 +9,7 @@ import numpy as np
 from absl import logging
 
 from common.choices import choose, parse
+from common.config import sides
 from common.data import DataSpec
 from common.errors import UserError, require, unknown
 from input_pipeline import catalogue, folders, images, shards
@@ -29,21 +30,15 @@ SOURCES: dict[str, Callable[..., Listing]] = {
 }
 
 
-def _shape(size: Any, field: str) -> Shape:
-    sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
-    valid = len(sides) == 2 and all(isinstance(side, int) and side > 0 for side in sides)
-    require(valid, f"{field} takes a positive whole number or (height, width), not {size!r}.")
-    return sides[0], sides[1]
-
-
 def bucket_shapes(data: Any) -> list[Shape]:
-    return sorted({_shape(bucket, "Each of data.buckets") for bucket in data.buckets})
+    return sorted({sides(bucket, "Each of data.buckets") for bucket in data.buckets})
 
 
 def _check(data: Any) -> None:
     require(data.source, "There is no data to read: set --config.data.source=PATH.")
     require(data.channels in (0, 1, 3), f"data.channels must be 1, 3, or 0 to follow the data, not {data.channels}.")
     require(0 <= data.held_out_share < 1, f"data.held_out_share must be from 0 to below 1, not {data.held_out_share}.")
+    require(data.workers >= -1, f"data.workers must be a count, or -1 to choose one, not {data.workers}.")
     if data.fit not in FITS:
         raise unknown("data.fit", data.fit, FITS)
     choose(DEGRADATIONS, data.degrade, "data.degrade")
@@ -70,12 +65,12 @@ def _list(data: Any) -> Listing:
 def open_originals(data: Any, split: str, check: bool = True) -> Dataset:
     """A split as it is stored, without the sources that data.degrade makes."""
     _check(data)
-    shape = _shape(data.image_size, "data.image_size") if data.image_size else None
+    shape = sides(data.image_size) if data.image_size else None
     shapes, flip = bucket_shapes(data), data.flip and split == "train"
     if is_prepared(data.source):
         wanted = {"image_size": shape, "channels": data.channels}
         wanted = {field: value for field, value in wanted.items() if value} | {"buckets": shapes}
-        return shards.open_shards(expand(data.source), split, wanted, flip)
+        return dataclasses.replace(shards.open_shards(expand(data.source), split, wanted, flip), workers=data.workers)
 
     listing = _list(data)
     if not (shape := shape or listing.shape):
@@ -88,7 +83,7 @@ def open_originals(data: Any, split: str, check: bool = True) -> Dataset:
     spec = DataSpec(*shape, channels, listing.class_names, source_channels, listing.captioned)
     dataset = decode_split(listing, parts[split], spec, FITS[data.fit], shapes, check)
     require(len(dataset) or split != "train", f"No image in {data.source} can be read. Replace the files named above.")
-    return dataclasses.replace(dataset, flip=flip, settings=f"{data.fit} {shapes}")
+    return dataclasses.replace(dataset, flip=flip, workers=data.workers, settings=f"{data.fit} {shapes}")
 
 
 def with_degradation(dataset: Dataset, data: Any) -> Dataset:

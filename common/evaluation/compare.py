@@ -2,12 +2,13 @@
 
 import collections
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from etils import epath
 
+from common.config import flatten
 from common.errors import require
 from common.evaluation.plots import Series, line_plot
 from common.evaluation.tables import Row, column_names, markdown_table, number, write_csv
@@ -81,7 +82,7 @@ def summarise_seeds(rows: Sequence[Row]) -> list[Row]:
 
 
 def _read(path: epath.Path, name: str) -> _Run:
-    settings = _flatten(read_run(path).config.to_dict(), "config.")
+    settings = flatten(read_run(path).config, "config.")
     log = read_lines(path / "metrics.jsonl")
     losses = {line["step"]: line["loss"] for line in log if "loss" in line}  # a resumed run's lines win
     speeds = [line["images_per_second"] for line in log if line.get("images_per_second")]
@@ -89,7 +90,7 @@ def _read(path: epath.Path, name: str) -> _Run:
     if lines := read_lines(path / "evaluations.jsonl"):
         protocol = max(reversed(lines), key=lambda line: line["protocol"].get("checkpoint_step") or 0)["protocol"]
         evaluations = {line["steps"]: line for line in lines if line["protocol"] == protocol}
-        settings |= _flatten(protocol, "protocol.")
+        settings |= flatten(protocol, "protocol.")
     in_order = [evaluations[steps] for steps in sorted(evaluations)]
     return _Run(name, settings, in_order, dict(sorted(losses.items())), float(np.median(speeds)) if speeds else None)
 
@@ -135,13 +136,6 @@ def _claim(out: epath.Path) -> list[epath.Path]:
         require(ours or not path.exists(), f"{path} was not written by compare. Move it, or give another --out.")
     out.mkdir(parents=True, exist_ok=True)
     return paths
-
-
-def _flatten(fields: Mapping[str, Any], prefix: str) -> Row:
-    flat: Row = {}
-    for name, value in fields.items():
-        flat |= _flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
-    return flat
 
 
 def _differing(rows: Sequence[Row]) -> list[str]:

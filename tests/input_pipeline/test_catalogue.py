@@ -1,3 +1,4 @@
+import dataclasses
 import gzip
 import socket
 import sys
@@ -63,7 +64,7 @@ def test_tfds(tmp_path, monkeypatch, noise, write, open_data, read_all, as_if_la
     source = f"tfds('toy', data_dir='{tmp_path}')"
     dataset = open_data(source, image_size=0)
     assert dataset.spec == DataSpec(8, 8, 3, tuple("abcde"))
-    train = next(loader.train_batches(dataset, batch_size=3, seed=0, workers=1))
+    train = next(loader.train_batches(dataclasses.replace(dataset, workers=1), batch_size=3, seed=0))
     for batch, labels in ((train, [0, 1, 2]), (read_all(source, "held_out"), [3, 4])):
         assert sorted(batch["label"]) == labels
         np.testing.assert_array_equal(batch["image"], pixels[batch["label"]])

@@ -1,4 +1,5 @@
 import collections
+import dataclasses
 import itertools
 from fractions import Fraction
 
@@ -52,7 +53,7 @@ def test_processes_share_one_global_batch(messy):
 
 
 def test_workers_change_nothing(messy, caplog):
-    from_workers = batches(messy, 12, workers=2, start_step=3)
+    from_workers = batches(dataclasses.replace(messy, workers=2), 12, start_step=3)
     assert "skipped so far: 2" in caplog.text
     np.testing.assert_equal(from_workers, batches(messy, 12, start_step=3))
 
@@ -65,7 +66,7 @@ def test_bad_files_in_a_large_set_are_skipped_and_counted(tmp_path, write, open_
     dataset = open_data(tmp_path)
     assert sorted(levels(batches(dataset, 3, batch_size=3))) == [0, 0, 3, 3, 3, 4, 5, 6, 7]
     assert "8.png" in caplog.text and "so far: 3" in caplog.text
-    assert [batch["name"] for batch in loader.ordered_batches(dataset, 2, count=5)] == [["0", "3"], ["4", "5"], ["6"]]
+    assert [batch["name"] for batch in loader.ordered_batches(dataset, 2, count=5)] == [["0"], ["3", "5"], ["7"]]
 
 
 def test_ordered_batches_are_not_augmented(tmp_path, noise, write, open_data):
