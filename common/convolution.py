@@ -13,14 +13,19 @@ from jax.typing import DTypeLike
 TILE = 4  # the side of the outputs that one 6 × 6 window gives
 POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)  # these round less than the usual 0, ±1, ±2
 # Below these, the transforms cost more than they save.
-FEWEST_CHANNELS, FEWEST_TILES = 32, 32
+FEWEST_CHANNELS, FEWEST_PIXELS = 32, 512
+MOST_VALUES = 2**25  # in x; the windows and their products take several times its memory
 
 
 def convolve(x: Array, kernel: Array, dtype: DTypeLike) -> Array:
     """x [B, H, W, C] with kernel [3, 3, C, K], keeping the size."""
     if jax.default_backend() == "cpu":
         dtype = jnp.float32
-        if min(kernel.shape[2:]) >= FEWEST_CHANNELS and x[..., 0].size >= FEWEST_TILES * TILE**2:
+        if (
+            min(kernel.shape[2:]) >= FEWEST_CHANNELS
+            and x.size // x.shape[-1] >= FEWEST_PIXELS
+            and x.size <= MOST_VALUES
+        ):
             return _winograd(x.astype(dtype), kernel.astype(dtype))
     operands, layout = (x.astype(dtype), kernel.astype(dtype)), ("NHWC", "HWIO", "NHWC")
     precision = "highest" if dtype == jnp.float32 else None

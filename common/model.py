@@ -38,7 +38,7 @@ class Model:
         self._layout = mesh()
         self._compiled = functools.cache(self._compile)
         self._frozen = functools.cache(lambda: put(load_all(pipeline.frozen_for_sampling), self._layout.replicated))
-        self._as_read: Params = {}
+        self._as_read: tuple[Params, Params] = {}, {}  # some weights, and their cast copy
 
     @classmethod
     def load(cls: type[Self], workdir: epath.PathLike, build: Callable[[Run], Pipeline], **overrides: Any) -> Self:
@@ -57,7 +57,7 @@ class Model:
     def with_weights(self: Self, params: Params, step: int) -> Self:
         """Shares what this model has compiled and loaded."""
         other = copy.copy(self)
-        other.params, other.step, other._as_read = params, step, {}
+        other.params, other.step = params, step
         return other
 
     @property
@@ -105,7 +105,9 @@ class Model:
         return [image for batch in self.generate(rows, **options) for image in batch["generated"]]
 
     def _batches(self, rows: Iterable[Batch], knobs: Knobs, seed: Any, size: Any, sampler: Any) -> Iterator[Batch]:
-        first, self._as_read = 0, self._as_read or self.pipeline.blueprint.as_read(self.params)
+        if self._as_read[0] is not self.params:
+            self._as_read = self.params, self.pipeline.blueprint.as_read(self.params)
+        first, weights = 0, self._as_read[1]
         for shape, group in itertools.groupby(rows, lambda row: row["source"].shape[:2] if "source" in row else size):
             generate, padded = self._compiled(sampler, tuple(shape)), 0
             while chunk := list(itertools.islice(group, self._batch_size(shape))):
@@ -115,7 +117,7 @@ class Model:
                 encoded = self.pipeline.on_host(batch)
                 take = np.minimum(np.arange(padded), len(chunk) - 1)
                 inputs = {name: encoded[name][take] for name in CONDITIONS if name in encoded}, first + take
-                images = generate(self._as_read, self._frozen(), *put(inputs, self._layout.by_row), seed, knobs)
+                images = generate(weights, self._frozen(), *put(inputs, self._layout.by_row), seed, knobs)
                 images = np.asarray(images)[: len(chunk)]
                 require(np.isfinite(images).all(), "The samples are not finite. Try less guidance or another sampler.")
                 yield batch | {"generated": images.clip(-1, 1)}

@@ -20,6 +20,8 @@ from jax.typing import DTypeLike
 from common.errors import require
 from common.layers import LayerNorm, Linear, SwiGLU, TimeEmbedder, attention, standardise, zeros
 
+POSITION_WAVES = 8  # along each side
+
 small_normal = nnx.initializers.normal(0.02)
 
 
@@ -33,6 +35,7 @@ class Size:
     official_rope: bool = False  # the released weights' token positions, which are wrong unless the grid is square
     channels: int = 0  # these two follow from the data and the encoders, unless imported weights differ
     text_width: int = 0
+    positions: bool = False  # tells each token its place in the image; the paper's RoPE gives only offsets
 
     def __post_init__(self) -> None:
         require(min(self.width, self.depth, self.heads, self.patch) > 0, "The sizes in network must be positive.")
@@ -74,12 +77,18 @@ def rope_angles(rows: int, columns: int, head_width: int, official: bool) -> np.
     return np.concatenate([np.outer(column, frequencies), np.outer(row, frequencies)], -1)
 
 
+def position_features(rows: int, columns: int) -> np.ndarray:
+    """[tokens, POSITION_WAVES²]: the image's lowest cosine waves, so a place means the same at any size."""
+    waves = (np.cos(np.pi * np.outer((np.arange(n) + 0.5) / n, np.arange(POSITION_WAVES))) for n in (rows, columns))
+    return np.kron(*waves).astype(np.float32) / POSITION_WAVES
+
+
 def rotate(x: Array, angles: np.ndarray) -> Array:
     """Turns each pair of neighbouring channels of x [B, tokens, heads, head_width]."""
-    # A product with a constant is faster than shuffling the innermost axis.
-    quarter_turn = np.kron(np.eye(x.shape[-1] // 2), [[0, 1], [-1, 0]]).astype(np.float32)
     cos, sin = (f(angles)[:, None].astype(np.float32) for f in (np.cos, np.sin))
-    return x * cos + jnp.matmul(x, quarter_turn, precision="highest") * sin
+    first = np.arange(x.shape[-1]) % 2 == 0  # of its pair
+    # Rolls and masks vectorise, where strided slices do not.
+    return x * cos - jnp.roll(x, -1, -1) * (sin * first) + jnp.roll(x, 1, -1) * (sin * ~first)
 
 
 def modulate(x: Array, shift: Array, scale: Array) -> Array:
@@ -156,6 +165,7 @@ class DiT(nnx.Module):
         self.head = Linear(width, size.patch**2 * out_channels, rngs=rngs, init=zeros)
         widths = (width, alignment.hidden, alignment.hidden, alignment.width) if alignment else ()
         self.projector = nnx.List(Linear(*pair, rngs=rngs, dtype=dtype) for pair in itertools.pairwise(widths))
+        self.positions = Linear(POSITION_WAVES**2, width, rngs=rngs, init=zeros, bias=False) if size.positions else None
 
     def __call__(self, x: Array, t: Array, r: Array, condition: Any = None) -> Array:
         return self.with_projection(x, t, r, condition)[0]
@@ -166,6 +176,8 @@ class DiT(nnx.Module):
         rows, columns = x.shape[1] // patch, x.shape[2] // patch
         x = x.reshape(batch, rows, patch, columns, patch, -1).swapaxes(2, 3).reshape(batch, rows * columns, -1)
         x = self.stem(x)
+        if self.positions is not None:
+            x += self.positions(jnp.asarray(position_features(rows, columns)))
 
         interval = self.interval(t - r)[:, None]
         c, text = self.time(t)[:, None] + interval, None
