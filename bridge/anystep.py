@@ -47,8 +47,10 @@ class AnyStep:
     def transition(self, network: Network) -> Network:
         return as_transition(network, self.method.transport, self.output)
 
-    def loss(self, network: Network, target: Array, source: Array, condition: Any, keys: Array) -> tuple[Array, Any]:
-        return transition_loss(self.method, self.transition(network), target, condition, keys)[:2]
+    def loss(
+        self, network: Network, target: Array, source: Array, condition: Any, keys: Array, progress: Array
+    ) -> tuple[Array, Any]:
+        return transition_loss(self.method, self.transition(network), target, condition, keys, progress=progress)[:2]
 
     def sampler(self, name: str) -> samplers.Sampler:
         return choose(samplers.SAMPLERS, name, "sampler")

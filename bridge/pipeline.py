@@ -38,7 +38,7 @@ class Parts:
         if config.method not in METHODS:
             raise unknown("method", config.method, METHODS)
         Method.of(config)  # a misspelt choice is a mistake even where SDB does not read it
-        self.method, self.channels = METHODS[config.method](config), data.channels
+        self.method, self.channels, self.steps = METHODS[config.method](config), data.channels, config.steps
         self.size = choose(NETWORKS, config.network, "network")
 
         options: dict[str, Any] = {"dtype": jnp.dtype(config.precision), "remat": config.remat}
@@ -57,8 +57,8 @@ class Parts:
     def loss(self, params: Params, batch: Batch, keys: Array, context: Context) -> tuple[Array, dict[str, Array]]:
         dropout_keys, loss_keys = split_rows(keys, 2)
         target, source = to_float(batch["image"]), to_float(batch["source"])
-        anchor = like_target(source, self.channels)
-        return self.method.loss(self.network(params), target, anchor, (source, dropout_keys), loss_keys)
+        anchor, progress = like_target(source, self.channels), context.step / self.steps
+        return self.method.loss(self.network(params), target, anchor, (source, dropout_keys), loss_keys, progress)
 
     def sampling(self, name: str, size: tuple[int, int]) -> Sampling:
         name = self.method.default_sampler if name == "auto" else name

@@ -32,7 +32,9 @@ class SDB:
             choose(PREDICTS_SCORE, config.prediction, "prediction"),
         )
 
-    def loss(self, network: Any, target: Array, source: Array, condition: Any, keys: Array) -> tuple[Array, Any]:
+    def loss(
+        self, network: Any, target: Array, source: Array, condition: Any, keys: Array, progress: Array
+    ) -> tuple[Array, Any]:
         base_keys, loss_keys = split_rows(keys, 2)
         anchor = self._anchor(source, base_keys)
         return denoising_loss(self.denoiser, _given(network, condition), target, anchor, loss_keys)

@@ -9,7 +9,7 @@ from absl import logging
 from etils import epath
 from ml_collections import ConfigDict
 
-from commands import evaluate, rows, setup
+from commands import evaluate, rows, setup, superseded
 from common import loop
 from common.data import Batch
 from common.errors import require
@@ -26,7 +26,8 @@ EXAMPLES_FOR_STATISTICS = 2000
 
 def run(config: ConfigDict, workdir: str) -> int:
     """The exit status: 0, or 128 + the signal that stopped it."""
-    folder, dataset = epath.Path(workdir).expanduser(), sources.open_dataset(config.data)
+    folder = epath.Path(workdir).expanduser()
+    config, dataset = superseded.keep(config, folder), sources.open_dataset(config.data)
     examples = rows.examples(dataset, EXAMPLES_FOR_STATISTICS)
     run = setup.package(config, "pipeline").fit_to_data(Run(config, dataset.spec), examples, folder)
     pipeline = setup.build(run)

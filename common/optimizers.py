@@ -21,13 +21,18 @@ def radam(b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> optax.Gradie
     return optax.radam(1.0, b1, b2, eps)
 
 
-def muon(momentum: float = 0.95, decay: float = 0.01) -> optax.GradientTransformation:
-    """Muon for the hidden matrices and AdamW for the rest, with updates of the same size so that one rate serves."""
+def muon(momentum: float = 0.95, decay: float = 0.01, ends: bool = False) -> optax.GradientTransformation:
+    """Muon for the hidden matrices and AdamW for the rest, with updates of the same size so that one rate serves.
+
+    With `ends`, the stem and the head count as hidden.
+    """
 
     def matrices(params: Params) -> Any:
         def axes(path: Any, value: Array) -> Any:
             inputs = tuple(range(value.ndim - 1))
-            return optax.contrib.MuonDimensionNumbers(inputs, -1) if _is_hidden(path[-1].key) else None
+            name = path[-1].key
+            hidden = _is_hidden(name) or (ends and name in ("stem.kernel", "head.kernel"))
+            return optax.contrib.MuonDimensionNumbers(inputs, -1) if hidden else None
 
         return jax.tree.map_with_path(axes, params)
 
@@ -43,9 +48,9 @@ def muon(momentum: float = 0.95, decay: float = 0.01) -> optax.GradientTransform
 
 
 def _is_hidden(name: str) -> bool:
-    """Matrices that act on tokens or pixels. Those of the conditioning see one vector a row, and gain nothing."""
-    conditioning = ("stem", "head", "time", "interval", "modulation")
-    return name.endswith("kernel") and not any(part.startswith(conditioning) for part in name.split("."))
+    """Matrices between tokens or pixels. Those of the conditioning see one vector a row, and gain nothing."""
+    outer = ("stem", "head", "time", "interval", "modulation", "positions")
+    return name.endswith("kernel") and not any(part.startswith(outer) for part in name.split("."))
 
 
 OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {"adamw": adamw, "radam": radam, "muon": muon}

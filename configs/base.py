@@ -23,7 +23,7 @@ def _shared() -> dict[str, Any]:
             "held_out_share": 0.05,  # if the data has no held-out split of its own
             "workers": -1,  # decoding processes; -1 chooses
         },
-        "optimizer": "muon",  # muon, adamw, radam
+        "optimizer": "muon(momentum=0.9, ends=True)",  # muon, adamw, radam
         "learning_rate": 1e-3,
         "schedule": "linear",  # linear, constant
         "clip_norm": 1.0,  # 0 does not clip
@@ -47,16 +47,15 @@ def _shared() -> dict[str, Any]:
     }
 
 
-# TiM's loss as published. The defaults below differ from it in the ways that docs/tim.md measures.
+# TiM's loss as published. The defaults below differ from it in the ways that docs/recipe.md measures.
 PAPER_LOSS = {"transport": "ot_fm", "output": "direct", "objective": "transition", "derivative": "dde"}
 
 
 def _transition_loss() -> dict[str, Any]:
     return {
-        "transport": "ot_fm(mean=-0.4, std=1.3)",  # see tim/transports.py
-        "output": "image",  # the network outputs the picture that f implies, or with `direct` f itself
-        # transition, diffusion, consistency, meanflow, ctm, pcm, shortcut
-        "objective": "transition(consistency_share=0.2, model_tangent=True)",
+        "transport": "ot_fm(mean=-0.6, std=1.2)",  # see tim/transports.py
+        "output": "bounded",  # the picture that f implies, in the pixels' range; `image` has no range; `direct` is f
+        "objective": "improved",  # transition, diffusion, consistency, meanflow, ctm, pcm, shortcut
         "derivative": "jvp",  # or dde(epsilon=0.005)
         "weighting": "sqrt('tan')",  # reciprocal, soft_min_snr, sqrt, square or uniform, of 't', 'odds' or 'tan'
     }
@@ -65,7 +64,7 @@ def _transition_loss() -> dict[str, Any]:
 def tim(**overrides: Any) -> ConfigDict:
     fields = {
         "pipeline": "tim",
-        "network": "dit_s(patch=4)",  # dit_tiny, dit_s, dit_b, dit_l, dit_xl, or dit(width, depth, heads)
+        "network": "dit_s(patch=4, positions=True)",  # dit_tiny, dit_s, dit_b, dit_l, dit_xl, dit(width, depth, heads)
         "condition_dropout": 0.1,
         "guidance": 1.0,
         "guidance_interval": (0.0, 1.0),  # in unit time, ends included

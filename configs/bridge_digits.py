@@ -11,7 +11,7 @@ from configs import base
 def get_config() -> ConfigDict:
     return base.bridge(
         data={"source": "digits", "degrade": "outlines"},
-        network="dit(width=96, depth=3, heads=3, patch=4)",
+        network="dit(width=96, depth=3, heads=3, patch=4, positions=True)",
         steps=3000,
         learning_rate=4e-3,
         precision="float32",

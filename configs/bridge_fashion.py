@@ -17,7 +17,7 @@ def get_config() -> ConfigDict:
         path="linear(gamma_max=0.25)",
         base_noise=0.5,
         sampler="sdb(eta=1.5, rho=0.6)",
-        steps=5300,
+        steps=6500,
         sample_steps=(5, 10, 20),
         evaluate_steps=(5, 10, 20),
     )

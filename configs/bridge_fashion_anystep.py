@@ -11,8 +11,9 @@ from configs import base
 def get_config() -> ConfigDict:
     return base.bridge(
         data={"source": "fashion_mnist", "degrade": "outlines"},
-        network="dit_tiny(patch=4)",
-        steps=4000,
-        learning_rate=4e-3,
+        network="dit_tiny(heads=2, patch=7, positions=True)",
+        steps=5500,
+        batch_size=128,
+        learning_rate=5e-3,
         log_every=250,
     )

@@ -11,8 +11,11 @@ from configs import base
 def get_config() -> ConfigDict:
     return base.tim(
         data={"source": "fashion_mnist"},
-        network="dit_tiny(patch=4)",
-        steps=4000,
-        learning_rate=4e-3,
+        network="dit_tiny(heads=2, patch=7, positions=True)",
+        steps=8500,
+        batch_size=128,
+        learning_rate=5e-3,
+        guidance=1.08,
+        guidance_interval=(0.0, 0.99),  # so that one step is one pass
         log_every=250,
     )

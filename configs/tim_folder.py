@@ -11,7 +11,7 @@ from configs import base
 def get_config() -> ConfigDict:
     return base.tim(
         data={"image_size": 64, "flip": True},
-        network="dit_s(patch=4)",
+        network="dit_s(patch=4, positions=True)",
         steps=50_000,
         batch_size=128,
     )

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-SMALL = {"steps": 4, "batch_size": 32, "log_every": 1, "sample_every": 0, "schedule": "constant", "optimizer": "adamw"}
+SMALL = {"steps": 4, "batch_size": 64, "log_every": 1, "sample_every": 0, "schedule": "constant", "optimizer": "adamw"}
 DIT = "dit(width=16, depth=1, heads=2, patch=4)"
 UNET = "unet(channels=8, multipliers=(1,), blocks=1, groups=2)"
 

@@ -53,7 +53,7 @@ def test_a_workdir_has_what_the_docs_say(digits):
     assert [line["step"] for line in lines] == [1, 2, 3, 4]
     diagnostics = "loss_r_eq_t loss_r_lt_t derivative_norm gradient_norm images_per_second data_wait_seconds"
     assert {"loss", "frechet/1_steps", *diagnostics.split()} <= lines[-1].keys()
-    assert lines[0]["loss"] == pytest.approx((lines[0]["loss_r_eq_t"] + lines[0]["loss_r_lt_t"]) / 2)
+    assert lines[0]["loss"] == pytest.approx((3 * lines[0]["loss_r_eq_t"] + lines[0]["loss_r_lt_t"]) / 4)
     assert json.loads((digits / "config.json").read_text())["format_version"] == 1
     assert {file.name for file in (digits / "samples").iterdir()} == {"00000002.png", "00000004.png", "latest.png"}
     assert any((digits / "tensorboard").glob("events.*")) and (digits / "quality.png").exists()

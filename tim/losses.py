@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from common.arrays import normal_rows, per_row, row_mean, split_rows
 from common.choices import choose
@@ -84,9 +85,11 @@ def loss_on_rows(
     *,
     has_extras: bool = False,
     guidance: Callable[[Rows], Array] | None = None,
+    progress: ArrayLike = 0.0,
 ) -> Loss:
     """`network` is a `Network`, or with `has_extras` returns (output, extras). `guidance` joins the target (Eq. 49).
 
+    `progress` is the share of the run that is done.
     Rows must follow the objective's pattern, because only its r < t rows get a derivative.
     """
     transport, objective = method.transport, method.objective
@@ -97,8 +100,9 @@ def loss_on_rows(
     target = jax.lax.stop_gradient(target)
 
     error, cosine = row_mean((f - target) ** 2), cosine_distance(f, target)
-    distance = error + objective.cosine_weight * cosine
-    adaptive = (jax.lax.stop_gradient(distance) + objective.adaptive_offset) ** -objective.adaptive_power
+    robustness = objective.robustness(progress)
+    distance = error + robustness * objective.cosine_weight * cosine
+    adaptive = (jax.lax.stop_gradient(distance) + objective.adaptive_offset) ** -(robustness * objective.adaptive_power)
     weight = method.weighting(transport.clock.unit(rows.t), transport.clock.unit(rows.r))
 
     metrics = {"loss": error.mean(), "cosine": cosine.mean()}

@@ -7,6 +7,7 @@ from functools import partial
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from common.arrays import split_rows, uniform_rows
 from common.errors import require
@@ -26,10 +27,13 @@ class Objective:
     segments: int = 0  # if set, r is the start of t's segment
     hop: float = 0.0  # if set, the target is a jump composed through s = t − hop, in unit time (Eq. 45)
     halve: bool = False  # if set, through s = (t + r) / 2 (Eq. 46)
+    fade: float = 0.0  # in the first half of this last share of the run, the loss turns into a plain square
+    jump_sampler: str = "deterministic"  # what `auto` means where every interval is trained
 
     def __post_init__(self) -> None:
         shares = self.diffusion_share, self.consistency_share
         require(min(shares) >= 0 and sum(shares) <= 1, "The objective's shares must be ≥ 0 and add up to at most 1.")
+        require(0 <= self.fade <= 1, f"The objective's fade must be in [0, 1], not {self.fade}.")
         require(
             abs(self.pattern - self.diffusion_share) < 0.005,
             f"diffusion_share must be a fraction with a denominator up to {LONGEST_PERIOD}, such as {self.pattern}.",
@@ -47,7 +51,14 @@ class Objective:
             return "euler"
         if self.segments or self.diffusion_share + self.consistency_share == 1:
             return f"phased(segments={self.segments or 1})"
-        return "deterministic"
+        return self.jump_sampler
+
+    def robustness(self, progress: ArrayLike) -> ArrayLike:
+        """The factor on the cosine's weight and the adaptive power: 1, then down to 0 in the first half of the fade.
+
+        Dividing by a row's own loss learns fast, but the model learns detailed images as rarer than they are.
+        """
+        return jnp.clip(2 * (1 - progress) / self.fade - 1, 0, 1) if self.fade else 1.0
 
     def draw_times(self, clock: Clock, keys: Array) -> tuple[Array, Array]:
         """t and r [B]. A row's role follows its position in the period; r = 0 is drawn among the r < t rows."""
@@ -68,6 +79,7 @@ def segment_start(clock: Clock, t: Array, segments: int) -> Array:
 
 OBJECTIVES: dict[str, Callable[..., Objective]] = {
     "transition": Objective,
+    "improved": partial(Objective, diffusion_share=0.75, model_tangent=True, fade=0.25, jump_sampler="overshoot"),
     "diffusion": partial(Objective, diffusion_share=1.0, consistency_share=0.0),
     "consistency": partial(Objective, diffusion_share=0.0, consistency_share=1.0),
     # MeanFlow's own settings; with OT-FM the target is Eq. 47.

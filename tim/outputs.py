@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from common.errors import require
 from tim.transports import Transport, mix
+
+PIXEL_LIMIT = 1.05  # a little past ±1, so that a finite output reaches it
 
 Output = Callable[[Transport, Array, Array, Array], Array]  # (transport, raw output, x_t, t) → f
 
@@ -32,7 +35,15 @@ def image(floor: float = 0.05) -> Output:
     return to_f
 
 
-OUTPUTS: dict[str, Callable[..., Output]] = {"direct": direct, "image": image}
+def bounded(floor: float = 0.05) -> Output:
+    """`image`, squashed into the range of pixels, so that black and white need no exact value from the network."""
+    to_f = image(floor)
+    # Unlike tanh's, this curve's slope never rounds to zero, where training would stop for good.
+    return lambda transport, raw, x_t, t: to_f(transport, PIXEL_LIMIT * raw * jax.lax.rsqrt(1 + raw**2), x_t, t)
+
+
+OUTPUTS: dict[str, Callable[..., Output]] = {"direct": direct, "image": image, "bounded": bounded}
+LATENT_OUTPUTS = OUTPUTS | {"bounded": image}  # latents have no range
 
 
 def as_transition(network: Callable[..., Any], transport: Transport, output: Output) -> Callable[..., Any]:

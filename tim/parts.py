@@ -20,7 +20,7 @@ from common.workdir import Run
 from tim.derivatives import Network
 from tim.dit import DITS, Alignment, DiT, Text
 from tim.losses import Method
-from tim.outputs import OUTPUTS, as_transition
+from tim.outputs import LATENT_OUTPUTS, OUTPUTS, as_transition
 from tim.transports import Transport
 
 
@@ -45,9 +45,9 @@ class Parts:
     def __post_init__(self) -> None:
         config, data = self.run.config, self.run.data
         self.method = Method.of(config)
-        self.output = choose(OUTPUTS, config.output, "output")
         self.size = choose(DITS, config.network, "network")
         self.autoencoder = choose(AUTOENCODERS, config.autoencoder, "autoencoder")
+        self.output = choose(LATENT_OUTPUTS if self.autoencoder else OUTPUTS, config.output, "output")
         self.repa = choose(PATCH_ENCODERS, config.repa, "repa")
         self.text_encoder = choose(TEXT_ENCODERS, config.text_encoder, "text_encoder") if data.captioned else None
         self.model_guidance = choose(MODEL_GUIDANCES, config.model_guidance, "model_guidance")

@@ -83,6 +83,7 @@ def _loss(parts: Parts, params: Params, batch: Batch, keys: Array, context: Cont
         condition,
         loss_keys,
         has_extras=True,
+        progress=context.step / config.steps,
         guidance=functools.partial(_model_guidance, parts, context, null) if parts.model_guidance else None,
     )
     if parts.repa:

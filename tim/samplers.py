@@ -21,6 +21,7 @@ Step = Callable[[Transport, Field, Array, Array, Array, Array], Array]  # (trans
 class Sampler(NamedTuple):
     step: Step
     period: int = 1  # the step count must be a multiple of this
+    shift: float = 1.0  # below 1, the grid is finer near the data
 
     def calls(self, steps: int) -> int:
         return max(steps // self.period, 1) * self.period
@@ -33,7 +34,7 @@ def sample(
 
     `keys` [B] serve the stochastic samplers.
     """
-    clock = transport.clock
+    clock = transport.with_shift(transport.clock.shift * sampler.shift).clock
 
     def advance(i: Array, x: Array) -> Array:
         t, r = (clock.shifted_time((steps - j) / steps) for j in (i, i + 1))
@@ -93,6 +94,21 @@ def stochastic(rho: float = 0.2) -> Sampler:
     return Sampler(step)
 
 
+def overshoot(reach: float = 3.0, shift: float = 0.6, noise_scale: float = 1.03) -> Sampler:
+    """Jumps past r by `reach` steps' length and diffuses back, so that more steps do not add more noise in all.
+
+    A learnt denoiser removes a little detail with the noise. A `noise_scale` above 1 puts it back, as EDM's S_noise.
+    """
+    require(min(reach, noise_scale) >= 0 and shift > 0, "The sampler's reach, shift and noise_scale must be positive.")
+
+    def step(transport: Transport, f: Field, x: Array, t: Array, r: Array, noise: Array) -> Array:
+        clock = transport.clock
+        s = clock.time(clock.unit(r) - reach * (clock.unit(t) - clock.unit(r)))
+        return _jump_and_diffuse(transport, f, x, t, jnp.minimum(s, r), r, noise_scale * noise)
+
+    return Sampler(step, shift=shift)
+
+
 def phased(segments: int = 1) -> Sampler:
     """Jumps to the start of t's segment and diffuses forward to r. One segment is a consistency model's sampler."""
     require(segments > 0, f"The sampler's segments must be positive, not {segments}.")
@@ -122,6 +138,7 @@ def sde(rho: float = 0.2) -> Sampler:
 SAMPLERS: dict[str, Callable[..., Sampler]] = {
     "deterministic": deterministic,
     "stochastic": stochastic,
+    "overshoot": overshoot,
     "sde": sde,
     "euler": euler,
     "phased": phased,

@@ -12,7 +12,7 @@ from tim import samplers
 from tim.derivatives import Derivative, Rows, finite_difference, push_forward
 from tim.losses import Method, composed_target, cosine_distance, loss_on_rows, transition_target
 from tim.objectives import OBJECTIVES, Objective
-from tim.outputs import as_transition, direct, image
+from tim.outputs import as_transition, bounded, direct, image
 from tim.transports import TRANSPORTS
 from tim.weightings import WEIGHTINGS
 
@@ -125,6 +125,7 @@ def test_samplers_reach_the_gaussian(transport, float64):
     for sampler, step_counts, tolerance in (
         (samplers.deterministic(), (1, 3), 0.004),
         (samplers.stochastic(0.5), (2, 7), 0.015),
+        (samplers.overshoot(noise_scale=1), (2, 9), 0.015),
         (samplers.sde(0.2), (250,), 0.02),
     ):
         run = jax.jit(lambda steps, sampler=sampler: samplers.sample(sampler, transport, f, noise, keys(10_000), steps))
@@ -245,7 +246,8 @@ def test_the_gradient_is_that_of_a_fixed_target(name, epsilon, float64):
         target = ((t_ - s_) * first + (s_ - r_) * smooth_network(x_t - (t_ - s_) * first, s, r)) / (t_ - r_)
         target = jnp.where(t_ == r_, v, target)
     else:
-        target = v - (t_ - r_) * jax.jvp(lambda x, t: smooth_network(x, t, r), (x_t, t), (v, jnp.ones(8)))[1]
+        tangents = smooth_network(x_t, t, t) if objective.model_tangent else v, jnp.ones(8)
+        target = v - (t_ - r_) * jax.jvp(lambda x, t: smooth_network(x, t, r), (x_t, t), tangents)[1]
 
     def by_hand(weight):
         f = smooth_network(x_t, t, r, weight=weight)
@@ -296,3 +298,26 @@ def test_the_models_tangent_removes_the_targets_noise(float64):
     method = Method(transport, Objective(0, 0, model_tangent=True), Derivative(None), WEIGHTINGS["sqrt"]())
     noise = transport.target(*rows[:3]) - f(transport.noised(*rows[:3]), rows.t, rows.t)
     assert jax.jit(lambda: loss_on_rows(method, f, rows).metrics["loss"])() == pytest.approx(float((noise**2).mean()))
+
+
+def test_a_bounded_output_reaches_every_pixel_value_and_keeps_a_gradient():
+    transport, one = TRANSPORTS["ot_fm"](), jnp.ones(1)
+
+    def landing(raw):
+        return transport.jump(one, bounded()(transport, raw * one, one, one), one, 0 * one)[0]
+
+    assert landing(0.0) == 0 and 1 < landing(4.0) < landing(30.0) < 1.05 and -1.05 < landing(-30.0) < -1
+    assert jax.grad(landing)(30.0) == pytest.approx(1.05 * 901**-1.5, rel=0.01)
+
+
+@pytest.mark.parametrize(("progress", "is_mean"), [(0.0, False), (0.75, False), (0.875, True), (1.0, True)])
+def test_the_faded_loss_is_least_at_the_mean_of_skewed_data(progress, is_mean):
+    """The adaptive weight pulls towards the common rows, and away from the rare one."""
+    objective = OBJECTIVES["improved"](diffusion_share=1.0, consistency_share=0.0)
+    method = Method(TRANSPORTS["ot_fm"](), objective, Derivative(None), WEIGHTINGS["sqrt"]())
+    x, t = jnp.array([[1.0, 0], [1, 0], [1, 0], [1, 8]]), jnp.ones(4)
+
+    def loss(f):
+        return loss_on_rows(method, lambda *_: f + 0 * x, Rows(x, 0 * x, t, t), progress=progress).value
+
+    assert (jnp.abs(jax.grad(loss)(-x.mean(0))).max() < 1e-6) == is_mean

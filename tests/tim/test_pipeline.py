@@ -27,6 +27,21 @@ def parts_and_weights(**fields):
     }
 
 
+def test_latents_are_not_bounded():
+    x, t = jnp.zeros((1, 4)), jnp.ones(1)
+    for autoencoder, landing in ("none", 1.05), ("sd_vae", 1000):
+        parts = parts_and_weights(autoencoder=autoencoder)[0]
+        np.testing.assert_allclose(-parts.output(parts.method.transport, x + 1000, x, t), landing, rtol=1e-5)
+
+
+@pytest.mark.parametrize("positions", [False, True])
+def test_only_positions_tell_the_tokens_of_a_blank_image_apart(positions):
+    parts, weights = parts_and_weights(network=f"dit(width=16, depth=1, heads=2, patch=4, positions={positions})")
+    f = jax.jit(lambda weights, x: parts.network(weights)(x, jnp.ones(1), jnp.zeros(1), jnp.zeros(1, int)))
+    output = f(weights, jnp.zeros((1, 8, 12, 1)))
+    assert np.allclose(output[0, :4, :4], output[0, 4:, 8:], atol=1e-5) != positions
+
+
 def test_model_guidance_is_eq_49():
     parts, ema = parts_and_weights(model_guidance="ema(scale=1.75, start=5)")
     t, labels, null = jnp.array([0.2, 0.5, 0.9]), jnp.array([0, 1, 1]), jnp.full(3, 2)
@@ -58,7 +73,7 @@ def test_prepared_latents_train_as_those_encoded_on_the_fly(anystep, tmp_path):
     for name in "a/0", "a/11", "b/222":
         save_noise(tmp_path / "data" / f"{name}.png", (32, 32))
     fields = {"data__image_size": 32, "data__flip": False, "data__held_out_share": 0, "precision": "float32"}
-    fields |= {"autoencoder": "sd_vae", "repa": "dinov2('facebook/dinov2-small')", "repa_hidden": 8, "batch_size": 2}
+    fields |= {"autoencoder": "sd_vae", "repa": "dinov2('facebook/dinov2-small')", "repa_hidden": 8, "batch_size": 4}
     originals = runs.flags("tim_folder", tmp_path / "direct", data__source=tmp_path / "data", **fields)
     assert anystep("prepare", originals[0], *originals[2:], f"--out={tmp_path}/shards") == 0
     assert anystep(*originals) == 0

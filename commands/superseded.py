@@ -1,0 +1,54 @@
+"""Defaults that have changed since a release. A run that began with one keeps it, so that its command still works."""
+
+from absl import logging
+from etils import epath
+from ml_collections import ConfigDict
+
+from common.config import override
+from common.workdir import INHERITED, has_checkpoint, locate, read_run
+
+FASHION_NETWORK = "dit_tiny(heads=2, patch=7, positions=True)"
+
+# (field, the released value, today's)
+SUPERSEDED = (
+    ("optimizer", "muon", "muon(momentum=0.9, ends=True)"),
+    ("transport", "ot_fm(mean=-0.4, std=1.3)", "ot_fm(mean=-0.6, std=1.2)"),
+    ("output", "image", "bounded"),
+    ("objective", "transition(consistency_share=0.2, model_tangent=True)", "improved"),
+    ("network", "dit_s(patch=4)", "dit_s(patch=4, positions=True)"),
+    (
+        "network",
+        "dit(width=96, depth=3, heads=3, patch=4)",
+        "dit(width=96, depth=3, heads=3, patch=4, positions=True)",
+    ),
+    ("network", "dit_tiny(patch=4)", FASHION_NETWORK),
+)
+# These are plain numbers, which a user may have chosen, so they count only for a released run on Fashion-MNIST.
+SUPERSEDED_FOR_FASHION = (
+    ("batch_size", 64, 128),
+    ("learning_rate", 4e-3, 5e-3),
+    ("steps", 4000, 8500),
+    ("steps", 4000, 5500),
+    ("steps", 5300, 6500),
+    ("guidance", 1.0, 1.08),
+    ("guidance_interval", (0.0, 1.0), (0.0, 0.99)),
+)
+
+
+def keep(config: ConfigDict, workdir: epath.Path) -> ConfigDict:
+    """`config` with the released values of the run in `workdir`, or of the weights that it starts from."""
+    resumes = has_checkpoint(workdir) and (workdir / "config.json").exists()
+    if not resumes and not config.init_from:
+        return config
+    stored = read_run(workdir if resumes else locate(config.init_from)).config
+
+    def kept(changes: tuple) -> dict:
+        return {field: old for field, old, new in changes if (stored.get(field), config.get(field)) == (old, new)}
+
+    fields = kept(SUPERSEDED)
+    if fields and stored.data.source == "fashion_mnist":
+        fields |= kept(SUPERSEDED_FOR_FASHION)
+    fields = {field: old for field, old in fields.items() if resumes or field in INHERITED}
+    if fields:
+        logging.info("Keeping the earlier defaults that these weights were trained with: %s.", fields)
+    return override(config, fields)
