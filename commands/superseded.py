@@ -1,5 +1,7 @@
 """Defaults that have changed since a release. A run that began with one keeps it, so that its command still works."""
 
+from typing import Any
+
 from absl import logging
 from etils import epath
 from ml_collections import ConfigDict
@@ -23,13 +25,14 @@ SUPERSEDED = (
     ),
     ("network", "dit_tiny(patch=4)", FASHION_NETWORK),
 )
-# These are plain numbers, which a user may have chosen, so they count only for a released run on Fashion-MNIST.
+# A user may well have chosen these, so they count only for a released run on Fashion-MNIST.
 SUPERSEDED_FOR_FASHION = (
     ("batch_size", 64, 128),
     ("learning_rate", 4e-3, 5e-3),
     ("steps", 4000, 8500),
     ("steps", 4000, 5500),
     ("steps", 5300, 6500),
+    ("sampler", "sdb(eta=1.5, rho=0.6)", "sdb(eta=1.5, rho=0.45)"),
     ("guidance", 1.0, 1.08),
     ("guidance_interval", (0.0, 1.0), (0.0, 0.99)),
 )
@@ -42,7 +45,7 @@ def keep(config: ConfigDict, workdir: epath.Path) -> ConfigDict:
         return config
     stored = read_run(workdir if resumes else locate(config.init_from)).config
 
-    def kept(changes: tuple) -> dict:
+    def kept(changes: tuple[tuple[str, Any, Any], ...]) -> dict[str, Any]:
         return {field: old for field, old, new in changes if (stored.get(field), config.get(field)) == (old, new)}
 
     fields = kept(SUPERSEDED)

@@ -55,4 +55,4 @@ def _evaluation(terms: int) -> np.ndarray:
 def _transform(matrix: np.ndarray, x: Array) -> Array:
     """Applies the matrix along both sides of a window, which leads x."""
     both = np.kron(matrix, matrix).astype(np.float32)
-    return both @ x.reshape(both.shape[1], -1)
+    return jnp.matmul(both, x.reshape(both.shape[1], -1))

@@ -16,7 +16,7 @@ def get_config() -> ConfigDict:
         method="sdb",
         path="linear(gamma_max=0.25)",
         base_noise=0.5,
-        sampler="sdb(eta=1.5, rho=0.6)",
+        sampler="sdb(eta=1.5, rho=0.45)",
         steps=6500,
         sample_steps=(5, 10, 20),
         evaluate_steps=(5, 10, 20),

@@ -1,4 +1,4 @@
-"""Outlines → Fashion-MNIST with the any-step bridge, in about twelve minutes on one core.
+"""Outlines → Fashion-MNIST with the any-step bridge, in about ten minutes on a CPU.
 
 python main.py --config=configs/bridge_fashion_anystep.py --workdir=runs/bridge_fashion_anystep
 """

@@ -1,4 +1,4 @@
-"""The small benchmark: Fashion-MNIST, in about twelve minutes on one core.
+"""The small benchmark: Fashion-MNIST, in under fifteen minutes on two cores.
 
 python main.py --config=configs/tim_fashion.py --workdir=runs/tim_fashion
 """

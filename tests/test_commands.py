@@ -12,10 +12,12 @@ import tim
 from commands import rows, setup
 from common.data import DataSpec, to_uint8
 from common.errors import UserError
+from configs import base
 from tests import runs
 from tim.pipeline import _inherit
 
-GRIDS = {"sample_every": 2, "evaluate_every": 2, "evaluate_count": 200, "evaluate_steps": "1,2", "optimizer": "muon"}
+GRIDS = {"sample_every": 2, "evaluate_every": 2, "evaluate_count": 200, "evaluate_steps": "1,2"}
+GRIDS["optimizer"] = base.tim().optimizer
 
 
 @pytest.fixture(scope="module")

@@ -26,7 +26,7 @@ RELEASED = {
     "bridge_digits": DIGITS,
     "tim_fashion": FASHION | {"guidance": 1.0, "guidance_interval": (0.0, 1.0)},
     "bridge_fashion_anystep": FASHION,
-    "bridge_fashion": FASHION | {"steps": 5300},
+    "bridge_fashion": FASHION | {"steps": 5300, "sampler": "sdb(eta=1.5, rho=0.6)"},
     "tim_folder": {"network": "dit_s(patch=4)"},
     "bridge_folder": {},
 }
