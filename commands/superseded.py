@@ -9,8 +9,6 @@ from ml_collections import ConfigDict
 from common.config import override
 from common.workdir import INHERITED, has_checkpoint, locate, read_run
 
-FASHION_NETWORK = "dit_tiny(heads=2, patch=7, positions=True)"
-
 # (field, the released value, today's)
 SUPERSEDED = (
     ("optimizer", "muon", "muon(momentum=0.9, ends=True)"),
@@ -23,7 +21,7 @@ SUPERSEDED = (
         "dit(width=96, depth=3, heads=3, patch=4)",
         "dit(width=96, depth=3, heads=3, patch=4, positions=True)",
     ),
-    ("network", "dit_tiny(patch=4)", FASHION_NETWORK),
+    ("network", "dit_tiny(patch=4)", "dit_tiny(heads=2, patch=7, positions=True)"),
 )
 # A user may well have chosen these, so they count only for a released run on Fashion-MNIST.
 SUPERSEDED_FOR_FASHION = (

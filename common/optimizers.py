@@ -30,9 +30,7 @@ def muon(momentum: float = 0.95, decay: float = 0.01, ends: bool = False) -> opt
     def matrices(params: Params) -> Any:
         def axes(path: Any, value: Array) -> Any:
             inputs = tuple(range(value.ndim - 1))
-            name = path[-1].key
-            hidden = _is_hidden(name) or (ends and name in ("stem.kernel", "head.kernel"))
-            return optax.contrib.MuonDimensionNumbers(inputs, -1) if hidden else None
+            return optax.contrib.MuonDimensionNumbers(inputs, -1) if _is_hidden(path[-1].key, ends) else None
 
         return jax.tree.map_with_path(axes, params)
 
@@ -47,10 +45,12 @@ def muon(momentum: float = 0.95, decay: float = 0.01, ends: bool = False) -> opt
     )
 
 
-def _is_hidden(name: str) -> bool:
+def _is_hidden(name: str, ends: bool) -> bool:
     """Matrices between tokens or pixels. Those of the conditioning see one vector a row, and gain nothing."""
-    outer = ("stem", "head", "time", "interval", "modulation", "positions")
-    return name.endswith("kernel") and not any(part.startswith(outer) for part in name.split("."))
+    if name in ("stem.kernel", "head.kernel"):
+        return ends
+    conditioning = ("head_modulation", "time", "interval", "modulation", "positions")
+    return name.endswith("kernel") and not any(part.startswith(conditioning) for part in name.split("."))
 
 
 OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {"adamw": adamw, "radam": radam, "muon": muon}

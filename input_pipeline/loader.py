@@ -155,6 +155,7 @@ def chunk(dataset: Dataset, indices: np.ndarray, size: Callable[[Shape], int]) -
     """The sorted indices, one shape after another, in runs of `size`."""
     chunks = []
     for shape, members in dataset.indices_by_shape().items():
+        # Unlike np.isin, this does not read all the members again for each shard.
         inside = indices[np.searchsorted(members, indices, "right") > np.searchsorted(members, indices)]
         chunks += [(shape, inside[first : first + size(shape)]) for first in range(0, len(inside), size(shape))]
     return chunks

@@ -67,8 +67,11 @@ def test_an_image_depends_on_the_seed_and_its_number_alone(anystep, digits, tmp_
     assert many["labels"].tolist() == [i % 10 for i in range(300)]
     assert len(np.unique(many["arr_0"], axis=0)) == 300
     model = tim.load(digits)
-    np.testing.assert_allclose(to_uint8(model.sample([0, 1, 2], steps=2)), many["arr_0"][:3].astype(int), atol=1)
-    assert not np.allclose(model.sample([0, 1, 2], steps=2, seed=1), model.sample([0, 1, 2], steps=2), atol=0.1)
+    same, other = (
+        abs(to_uint8(model.sample([0, 1, 2], steps=2, seed=seed)) - many["arr_0"][:3].astype(int)).max((1, 2, 3))
+        for seed in (0, 1)
+    )
+    assert same.max() <= 1 < other.min()  # in grey levels, of which four steps of training use few
 
 
 def test_new_settings_do_not_compile_again(digits):

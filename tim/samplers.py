@@ -99,7 +99,7 @@ def overshoot(reach: float = 3.0, shift: float = 0.6, noise_scale: float = 1.03)
 
     A learnt denoiser removes a little detail with the noise. A `noise_scale` above 1 puts it back, as EDM's S_noise.
     """
-    require(min(reach, noise_scale) >= 0 and shift > 0, "The sampler's reach, shift and noise_scale must be positive.")
+    require(min(reach, noise_scale) >= 0 and shift > 0, "The sampler needs reach ≥ 0, noise_scale ≥ 0 and shift > 0.")
 
     def step(transport: Transport, f: Field, x: Array, t: Array, r: Array, noise: Array) -> Array:
         clock = transport.clock
