@@ -13,9 +13,11 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from common.arrays import fold_rows, uniform_rows
+from common.compiler import materialised
 from common.convolution import convolve
 from common.errors import require
-from common.layers import Linear, TimeEmbedder, attention, zeros
+from common.layers import GroupNorm, Linear, TimeEmbedder, attention, zeros
+from common.remat import Remat, block_call
 
 fan_in = nnx.initializers.variance_scaling(1 / 3, "fan_in", "uniform")  # PyTorch's default, which ADM trains with
 
@@ -54,22 +56,6 @@ class Conv(nnx.Module):
         return convolve(x, self.kernel[...], self.dtype) + self.bias[...]
 
 
-class GroupNorm(nnx.Module):
-    def __init__(self, channels: int, groups: int):
-        self.groups = math.gcd(channels, groups)
-        self.scale = nnx.Param(jnp.ones(channels))
-        self.bias = nnx.Param(jnp.zeros(channels))
-
-    def __call__(self, x: Array) -> Array:
-        def group_mean(values: Array) -> Array:
-            """Over pixels first, so that the large array keeps its layout."""
-            means = values.mean((1, 2)).reshape(len(x), self.groups, -1).mean(-1)
-            return jnp.repeat(means, x.shape[-1] // self.groups, -1)[:, None, None]
-
-        centred = x - group_mean(x)
-        return centred * (jax.lax.rsqrt(group_mean(centred**2) + 1e-5) * self.scale[...]) + self.bias[...]
-
-
 def _halve(x: Array) -> Array:
     return (x[:, ::2, ::2] + x[:, ::2, 1::2] + x[:, 1::2, ::2] + x[:, 1::2, 1::2]) / 4
 
@@ -99,7 +85,7 @@ class Residual(nnx.Module):
         h = jax.nn.silu(self.in_norm(x))
         if self.resample:
             h, x = self.resample(h), self.resample(x)
-        scale, shift = jnp.split(self.modulation(jax.nn.silu(embedding))[:, None, None], 2, -1)
+        scale, shift = materialised(jnp.split(self.modulation(jax.nn.silu(embedding))[:, None, None], 2, -1))
         h = jax.nn.silu(self.out_norm(self.in_conv(h)) * (1 + scale) + shift)
         if keys is not None and dropout:
             h = jnp.where(uniform_rows(keys, h.shape[1:]) < dropout, 0, h / (1 - dropout))
@@ -146,7 +132,7 @@ class UNet(nnx.Module):
         has_interval: bool = False,
         dropout: float = 0.0,
         dtype: DTypeLike = jnp.float32,
-        remat: bool = False,
+        remat: Remat = False,
         rngs: nnx.Rngs,
     ):
         self.dropout, self.remat = dropout, remat
@@ -182,8 +168,8 @@ class UNet(nnx.Module):
         numbers = itertools.count()
 
         def run(stage: Stage, x: Array) -> Array:
-            layer = partial(stage, dropout=self.dropout)
-            return (jax.checkpoint(layer) if self.remat else layer)(x, embedding, _fold(keys, next(numbers)))
+            call = block_call(Stage.__call__, self.remat, static=4)
+            return call(stage, x, embedding, _fold(keys, next(numbers)), self.dropout)
 
         skips = [self.stem(x)]
         for stage in self.down:

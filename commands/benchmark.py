@@ -10,7 +10,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from commands import setup
-from common import timing
+from common import compiler, timing
 from common.arrays import row_keys
 from common.config import sides
 from common.data import Batch, DataSpec, to_float
@@ -108,7 +108,7 @@ def _time_sampling(run: Run, trainer: Trainer, params: Any, step_counts: tuple[i
     weights = put((pipeline.blueprint.as_read(params), frozen), layout.replicated)
     sampling = pipeline.sampling(run.config.sampler, (run.data.height, run.data.width))
 
-    @jax.jit
+    @compiler.jit
     def generate(params: Any, frozen: Any, rows: Batch, indices: jax.Array, knobs: Knobs) -> jax.Array:
         return sampling.generate(params, frozen, rows, row_keys(jax.random.key(0), indices), knobs)
 

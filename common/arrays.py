@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -37,3 +38,8 @@ def normal_rows(keys: Array, shape: tuple[int, ...] = ()) -> Array:
 
 def uniform_rows(keys: Array, shape: tuple[int, ...] = ()) -> Array:
     return jax.vmap(lambda key: jax.random.uniform(key, shape))(keys)
+
+
+def padded_indices(count: int, size: int) -> np.ndarray:
+    """0 … count − 1, then the last again up to `size`, so that a short batch needs no program of its own."""
+    return np.minimum(np.arange(size), count - 1)

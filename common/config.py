@@ -69,6 +69,8 @@ def sides(size: Any, field: str = "data.image_size") -> tuple[int, int]:
 
 
 def _read(name: str, text: str, current: Any) -> Any:
+    if name == "remat":
+        return {"true": True, "false": False}.get(text.lower(), text)
     if isinstance(current, str):
         return text
     if name == "data.image_size":
@@ -106,5 +108,7 @@ def _check(fields: Mapping[str, Any]) -> None:
         elif isinstance(value, int | float) and name != "data.workers":
             require(value >= 0, f"Config field {name} must not be negative, as {value} is.")
     require(fields["seed"] < 2**32, "Config field seed must be below 2**32.")
+    if fields["remat"] not in (False, "elementwise", True):
+        raise unknown("remat", str(fields["remat"]), ("False", "elementwise", "True"))
     if fields["precision"] not in PRECISIONS:
         raise unknown("precision", fields["precision"], PRECISIONS)

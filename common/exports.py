@@ -3,15 +3,13 @@
 import json
 
 import jax
-import numpy as np
-import safetensors.numpy
 from etils import epath
 
 from common.errors import require
 from common.files import write_atomically
 from common.modules import Params
 from common.parallel import barrier, mesh, put
-from common.weights import read_tensors
+from common.weights import read_tensors, write_tensors
 from common.workdir import WEIGHTS, Run, has_checkpoint
 
 UNFINISHED = ".config.json"
@@ -30,8 +28,7 @@ def write_export(out: epath.Path, run: Run, params: Params, step: int) -> None:
     barrier("checked")
     if jax.process_index() == 0:
         write_atomically(out / UNFINISHED, json.dumps(run.to_json() | {"step": step}, indent=2).encode())
-        tensors = {name: np.ascontiguousarray(value) for name, value in params.items()}
-        write_atomically(out / WEIGHTS, safetensors.numpy.save(tensors))
+        write_tensors(out / WEIGHTS, params)
         (out / UNFINISHED).replace(out / "config.json")
     barrier("exported")
 
@@ -44,7 +41,9 @@ def read_weights(folder: epath.Path, shapes: dict[str, jax.ShapeDtypeStruct]) ->
         for name in sorted(shapes.keys() | tensors.keys()):
             fits = name in shapes and name in tensors and tensors[name].shape == shapes[name].shape
             require(fits, f"Tensor {name} in {folder / WEIGHTS} does not fit the network of its config.")
-        return put(tensors, replicated), json.loads((folder / "config.json").read_text())["step"]
+        # Each is let go once it is on the devices.
+        params = {name: jax.block_until_ready(put(tensors.pop(name), replicated)) for name in shapes}
+        return params, json.loads((folder / "config.json").read_text())["step"]
     require(has_checkpoint(folder), f"{folder} has no checkpoint yet. Train until its first one is saved.")
     from common.checkpoints import read_ema  # Orbax takes a while to import
 

@@ -8,6 +8,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
+from common.compiler import materialised, on_cpu
 from common.matmul import matmul
 
 SCORES_PER_HEAD = 2**22  # attention holds at most this much of a token × token matrix
@@ -74,6 +75,23 @@ class LayerNorm(nnx.Module):
         return standardise(x, 1e-5) * self.scale[...] + self.bias[...]
 
 
+class GroupNorm(nnx.Module):
+    def __init__(self, channels: int, groups: int, epsilon: float = 1e-5):
+        self.groups, self.epsilon = math.gcd(channels, groups), epsilon
+        self.scale = nnx.Param(jnp.ones(channels))
+        self.bias = nnx.Param(jnp.zeros(channels))
+
+    def __call__(self, x: Array) -> Array:
+        def group_mean(values: Array) -> Array:
+            """Over pixels first, so that the large array keeps its layout."""
+            means = values.mean((1, 2), jnp.float32).reshape(len(x), self.groups, -1).mean(-1)
+            return jnp.repeat(means, x.shape[-1] // self.groups, -1)[:, None, None]
+
+        centred = x - materialised(group_mean(x))
+        gain = materialised(jax.lax.rsqrt(group_mean(centred**2) + self.epsilon) * self.scale[...])
+        return centred * gain + self.bias[...]
+
+
 def standardise(x: Array, epsilon: float = 1e-6) -> Array:
     """Layer normalisation with no parameters, in float32."""
     x = x.astype(jnp.float32)
@@ -90,7 +108,7 @@ def sinusoids(t: Array, width: int) -> Array:
 
 def attention(q: Array, k: Array, v: Array, dtype: DTypeLike = jnp.float32, mask: Array | None = None) -> Array:
     """q [B, N, heads, D] attends to k, v [B, M, heads, D] where `mask` [B, M] is true."""
-    if jax.default_backend() == "cpu":
+    if on_cpu():
         dtype = jnp.float32  # its batched bfloat16 products are slower
     q, k, v = (x.astype(dtype).swapaxes(1, 2) for x in (q * q.shape[-1] ** -0.5, k, v))
 

@@ -132,11 +132,16 @@ def _run_steps(
                 logging.info("Stopped at step %d. Run the same command to resume.", step)
                 return True
             # These come after the save, so that their failure loses no training.
-            if due(config.evaluate_every):
-                writer.write_scalars(step, job.evaluate(model.with_weights(layout.leave(state.ema), step)))
-            if due(config.sample_every):
-                _preview(model.with_weights(layout.leave(state.ema), step), job.preview_rows, workdir, writer)
+            if due(config.evaluate_every) or due(config.sample_every):
+                _inspect(job, model.with_weights(layout.leave(state.ema), step), due, workdir, writer)
     return False
+
+
+def _inspect(job: Job, model: Model, due: Callable[[int], bool], workdir: epath.Path, writer: Any) -> None:
+    if due(job.run.config.evaluate_every):
+        writer.write_scalars(model.step, job.evaluate(model))
+    if due(job.run.config.sample_every):
+        _preview(model, job.preview_rows, workdir, writer)
 
 
 def _preview(model: Model, rows: list[Batch], workdir: epath.Path, writer: Any) -> None:

@@ -16,16 +16,17 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.typing import DTypeLike
 
+from common.compiler import on_cpu
+
 
 def matmul(x: Array, w: Array, dtype: DTypeLike) -> Array:
     """x [..., K] @ w [K, N], with both read as `dtype` and sums kept in float32."""
-    if dtype == jnp.float32:
-        # Accelerators would round the operands by default, and the DDE divides that error by 2ε.
-        return jnp.matmul(x, w, precision="highest")
-    if jax.default_backend() != "cpu":
-        return x.astype(dtype) @ w.astype(dtype)
+    if not on_cpu():
+        # Accelerators would round float32 operands by default, and the DDE divides that error by 2ε.
+        return jnp.matmul(x.astype(dtype), w.astype(dtype), precision="highest" if dtype == jnp.float32 else None)
     rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
-    return _product_p.bind(rows, w, flipped=False).reshape(*x.shape[:-1], -1)
+    product = rows @ w if dtype == jnp.float32 else PRODUCT.bind(rows, w, flipped=False)
+    return product.reshape(*x.shape[:-1], -1)
 
 
 def _product(x: Array, w: Array, flipped: bool) -> Array:
@@ -46,14 +47,14 @@ def _batched(operands: Any, axes: Any, flipped: bool) -> tuple[Array, int]:
 
 def _weight_cotangent(cotangent: Array, x: Array, w: Any, flipped: bool) -> Array:
     left, right = (cotangent, x) if flipped else (x, cotangent)
-    return _product_p.bind(_transposed(left), right, flipped=False)
+    return PRODUCT.bind(_transposed(left), right, flipped=False)
 
 
-_product_p = Primitive("bfloat16_product")
-_product_p.def_impl(_product)
-_product_p.def_abstract_eval(lambda x, w, flipped: x.update(shape=(x.shape[0], w.shape[not flipped]), weak_type=False))
-mlir.register_lowering(_product_p, mlir.lower_fun(_product, multiple_results=False))
-batching.primitive_batchers[_product_p] = _batched
+PRODUCT = Primitive("bfloat16_product")
+PRODUCT.def_impl(_product)
+PRODUCT.def_abstract_eval(lambda x, w, flipped: x.update(shape=(x.shape[0], w.shape[not flipped]), weak_type=False))
+mlir.register_lowering(PRODUCT, mlir.lower_fun(_product, multiple_results=False))
+batching.primitive_batchers[PRODUCT] = _batched
 ad.defbilinear(
-    _product_p, lambda cotangent, x, w, flipped: _product_p.bind(cotangent, w, flipped=not flipped), _weight_cotangent
+    PRODUCT, lambda cotangent, x, w, flipped: PRODUCT.bind(cotangent, w, flipped=not flipped), _weight_cotangent
 )

@@ -13,8 +13,8 @@ import numpy as np
 from absl import logging
 from etils import epath
 
-from common import exports, runtime
-from common.arrays import row_keys
+from common import compiler, exports, runtime
+from common.arrays import padded_indices, row_keys
 from common.choices import parse
 from common.config import override
 from common.data import Batch
@@ -38,7 +38,6 @@ class Model:
         self._layout = mesh()
         self._compiled = functools.cache(self._compile)
         self._frozen = functools.cache(lambda: put(load_all(pipeline.frozen_for_sampling), self._layout.replicated))
-        self._as_read: tuple[Params, Params] = {}, {}  # some weights, and their cast copy
 
     @classmethod
     def load(cls: type[Self], workdir: epath.PathLike, build: Callable[[Run], Pipeline], **overrides: Any) -> Self:
@@ -58,6 +57,7 @@ class Model:
         """Shares what this model has compiled and loaded."""
         other = copy.copy(self)
         other.params, other.step = params, step
+        vars(other).pop("_weights", None)
         return other
 
     @property
@@ -99,15 +99,20 @@ class Model:
         if (calls := self.sampling(sampler, size).calls(steps)) != steps:
             logging.warning("This sampler cannot make exactly %d network calls, and makes %d.", steps, calls)
         knobs = Knobs(np.int32(calls), np.float32(guidance), np.float32(progress))
-        return self._batches(rows, knobs, np.uint32(seed), size or self.size, sampler)
+        launched = self._launched(rows, knobs, np.uint32(seed), size or self.size, sampler)
+        # One batch ahead, so that the devices work while the caller does.
+        return (_fetched(*current) for current, _ in itertools.pairwise(itertools.chain(launched, [()])))
 
     def images(self, rows: Iterable[Batch], **options: Any) -> list[np.ndarray]:
         return [image for batch in self.generate(rows, **options) for image in batch["generated"]]
 
-    def _batches(self, rows: Iterable[Batch], knobs: Knobs, seed: Any, size: Any, sampler: Any) -> Iterator[Batch]:
-        if self._as_read[0] is not self.params:
-            self._as_read = self.params, self.pipeline.blueprint.as_read(self.params)
-        first, weights = 0, self._as_read[1]
+    @functools.cached_property
+    def _weights(self) -> Params:
+        return self.pipeline.blueprint.as_read(self.params)
+
+    def _launched(self, rows: Iterable[Batch], knobs: Knobs, seed: Any, size: Any, sampler: Any) -> Iterator[Any]:
+        """Each batch with its length and its padded images, which the devices may still be making."""
+        first = 0
         for shape, group in itertools.groupby(rows, lambda row: row["source"].shape[:2] if "source" in row else size):
             generate, padded = self._compiled(sampler, tuple(shape)), 0
             while chunk := list(itertools.islice(group, self._batch_size(shape))):
@@ -115,16 +120,14 @@ class Model:
                 # Few sizes are ever compiled, and a short last batch reuses the one before it.
                 padded = padded or self._layout.mesh.size * _power_of_two(len(chunk) / self._layout.mesh.size)
                 encoded = self.pipeline.on_host(batch)
-                take = np.minimum(np.arange(padded), len(chunk) - 1)
+                take = padded_indices(len(chunk), padded)
                 inputs = {name: encoded[name][take] for name in CONDITIONS if name in encoded}, first + take
-                images = generate(weights, self._frozen(), *put(inputs, self._layout.by_row), seed, knobs)
-                images = np.asarray(images)[: len(chunk)]
-                require(np.isfinite(images).all(), "The samples are not finite. Try less guidance or another sampler.")
-                yield batch | {"generated": images.clip(-1, 1)}
+                images = generate(self._weights, self._frozen(), *put(inputs, self._layout.by_row), seed, knobs)
+                yield batch, len(chunk), images
                 first += len(chunk)
 
     def _batch_size(self, size: tuple[int, int]) -> int:
-        pixels = PIXELS_PER_BATCH["cpu" if jax.default_backend() == "cpu" else "accelerator"]
+        pixels = PIXELS_PER_BATCH["cpu" if compiler.on_cpu() else "accelerator"]
         return self._layout.mesh.size * min(_power_of_two(pixels / math.prod(size)), LARGEST_BATCH)
 
     def _compile(self, sampler: str | None, size: tuple[int, int]) -> Any:
@@ -134,7 +137,13 @@ class Model:
             keys = row_keys(jax.random.key(seed), indices)
             return sampling.generate(self._layout.whole(params), frozen, rows, keys, knobs)
 
-        return jax.jit(generate, out_shardings=self._layout.replicated)
+        return compiler.jit(generate, out_shardings=self._layout.replicated)
+
+
+def _fetched(batch: Batch, count: int, padded: jax.Array) -> Batch:
+    images = np.asarray(padded)[:count]
+    require(np.isfinite(images).all(), "The samples are not finite. Try less guidance or another sampler.")
+    return batch | {"generated": images.clip(-1, 1)}
 
 
 def _power_of_two(least: float) -> int:

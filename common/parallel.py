@@ -13,6 +13,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from common import compiler
 from common.errors import require
 
 AXES = ("data", "fsdp")
@@ -53,7 +54,7 @@ class Layout:
 
     def compile(self, step: Callable[..., Any], state: Any) -> Any:
         """`step` is (state, frozen, batch) → (state, metrics)."""
-        return jax.jit(step, donate_argnums=0, out_shardings=(self.shardings(state), self.replicated))
+        return compiler.jit(step, donate_argnums=0, out_shardings=(self.shardings(state), self.replicated))
 
     def enter(self, tree: Any) -> Any:
         """Arrays on the mesh → what the compiled step takes."""

@@ -1,9 +1,7 @@
 """Process-wide settings: the compilation cache, the allocator, the log and many hosts."""
 
-import ctypes
 import importlib.util
 import logging
-import platform
 import sys
 from pathlib import Path
 
@@ -11,6 +9,7 @@ import absl.logging
 import jax
 import tqdm
 
+from common import allocator
 from common.cache import cache_dir
 from common.errors import UserError, require
 
@@ -24,13 +23,9 @@ def enable_compilation_cache() -> None:
 def configure_process() -> None:
     """For the command line, which owns its process."""
     enable_compilation_cache()
-    # Asking JAX for its backend would start threads, each with an arena that the settings below do not reach.
-    has_accelerator = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
-    if platform.libc_ver()[0] == "glibc" and not has_accelerator:
-        # XLA's CPU backend frees its working memory after each call, and glibc would have it faulted in afresh.
-        trim_threshold, mmap_max, arena_max = -1, -4, -8
-        for setting, value in (trim_threshold, -1), (mmap_max, 0), (arena_max, 1):
-            ctypes.CDLL(None).mallopt(setting, value)
+    # Asking JAX for its backend would start its threads too soon.
+    if not any(map(importlib.util.find_spec, ("jax_plugins", "libtpu"))):
+        allocator.keep_freed_memory()
 
 
 def log_plainly() -> None:

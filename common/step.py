@@ -10,6 +10,7 @@ import optax
 from jax import Array
 from ml_collections import ConfigDict
 
+from common import allocator
 from common.arrays import row_keys
 from common.choices import choose
 from common.data import Batch
@@ -77,6 +78,7 @@ class Trainer:
         shapes = tuple(value.shape for value in batch.values())
         if shapes not in self._executables:
             executable = self.jitted.lower(state, frozen, batch).compile()
+            allocator.make_room()
             require_fits(peak_bytes(executable), "The training step")
             self._executables[shapes] = executable
         return self._executables[shapes]

@@ -1,5 +1,6 @@
-"""Reads PyTorch checkpoints into Flax's names and layout."""
+"""Files of weights, and PyTorch's names and layout → Flax's."""
 
+import json
 import pickle
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -7,10 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 import jax
 import ml_dtypes  # noqa: F401  (lets NumPy, and so safetensors, read bfloat16)
 import numpy as np
-import safetensors.numpy
+import safetensors
 from etils import epath
+from safetensors.numpy import load, load_file
 
 from common.errors import UserError, require
+from common.files import open_atomically
 from common.modules import Params
 
 Tensors = Mapping[str, np.ndarray]
@@ -22,7 +25,8 @@ def read_tensors(path: epath.PathLike) -> dict[str, np.ndarray]:
     require(path.exists() and not path.is_dir(), f"There is no weights file at {path}.")
     if path.suffix == ".safetensors":
         try:
-            return safetensors.numpy.load(path.read_bytes())
+            remote = "://" in str(path)
+            return load(path.read_bytes()) if remote else load_file(path, backend="pread")
         except safetensors.SafetensorError as error:
             raise UserError(f"{path} is not a whole safetensors file ({error}). Download it again.") from None
     try:
@@ -37,6 +41,20 @@ def read_tensors(path: epath.PathLike) -> dict[str, np.ndarray]:
     plain = isinstance(state, Mapping) and all(map(torch.is_tensor, state.values()))
     require(plain, f"{path} is not a dict of tensors. Save the model's state_dict() alone.")
     return {name: tensor.detach().float().numpy() for name, tensor in state.items()}
+
+
+def write_tensors(path: epath.Path, params: Params) -> None:
+    """Float32 safetensors, one tensor at a time. The library would copy them all twice, or needs a local disk."""
+    header, end = {}, 0
+    for name, value in params.items():
+        start, end = end, end + 4 * value.size
+        header[name] = {"dtype": "F32", "shape": value.shape, "data_offsets": (start, end)}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)  # aligns the tensors
+    with open_atomically(path) as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for value in params.values():
+            file.write(np.asarray(value, "<f4").tobytes())
 
 
 def renamer(*rules: tuple[str, str]) -> Callable[[str], str]:
@@ -66,7 +84,7 @@ def from_torch(
                 tensor = tensor.reshape(-1, tensor.shape[-1])
         message = f"Tensor {source} has shape {tensors[source].shape}, which does not fit {name} {shape}."
         require(tensor.shape == shape, message)
-        params[name] = np.ascontiguousarray(tensor, np.float32)
+        params[name] = np.asarray(tensor, np.float32)
     return params
 
 

@@ -31,7 +31,7 @@ def _shared() -> dict[str, Any]:
         "precision": "bfloat16",  # or float32
         "parallel": "mesh",  # mesh, mesh(fsdp=N), pmap
         "accumulate": 1,  # microbatches in a step
-        "remat": False,  # recompute each block in the backward pass
+        "remat": False,  # what the backward pass recomputes: elementwise keeps only the products, True nothing
         "log_every": 100,
         "checkpoint_every": 2000,
         "keep_checkpoints": 2,

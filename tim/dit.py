@@ -17,8 +17,10 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
+from common.compiler import materialised
 from common.errors import require
 from common.layers import LayerNorm, Linear, SwiGLU, TimeEmbedder, attention, standardise, zeros
+from common.remat import Remat, block_call
 
 POSITION_WAVES = 8  # along each side
 
@@ -117,6 +119,7 @@ class Attention(nnx.Module):
 
 class Block(nnx.Module):
     def __init__(self, size: Size, has_text: bool, dtype: DTypeLike, rngs: nnx.Rngs):
+        self.size = size
         width, rank = size.width, size.rank or size.width // 3
         self.modulation = SwiGLU(width, rank, (9 if has_text else 6) * width, rngs=rngs, out_init=zeros)
         self.interval_qkv = Linear(width, 3 * width, rngs=rngs, bias=False)
@@ -124,7 +127,8 @@ class Block(nnx.Module):
         self.cross_attention = Attention(size, dtype, rngs) if has_text else None
         self.mlp = SwiGLU(width, 8 * width // 3, width, rngs=rngs, dtype=dtype)
 
-    def __call__(self, x: Array, c: Array, interval: Array, text: Text | None, angles: np.ndarray) -> Array:
+    def __call__(self, x: Array, c: Array, interval: Array, text: Text | None, grid: tuple[int, int]) -> Array:
+        angles = rope_angles(*grid, self.size.width // self.size.heads, self.size.official_rope)
         layers = [partial(self.attention, angles=angles, offsets=jnp.split(self.interval_qkv(interval), 3, -1))]
         if self.cross_attention is not None:
             layers.append(partial(self.cross_attention, angles=angles, text=text))
@@ -132,7 +136,7 @@ class Block(nnx.Module):
         modulations = jnp.split(self.modulation(c), 3 * len(layers), -1)
         for i, layer in enumerate(layers):
             shift, scale, gate = modulations[3 * i : 3 * i + 3]
-            x = x + gate * layer(modulate(x, shift, scale))
+            x = materialised(x + gate * layer(modulate(x, shift, scale)))
         return x
 
 
@@ -149,7 +153,7 @@ class DiT(nnx.Module):
         text_width: int = 0,
         alignment: Alignment | None = None,
         dtype: DTypeLike = jnp.float32,
-        remat: bool = False,
+        remat: Remat = False,
         rngs: nnx.Rngs,
     ):
         self.size, self.remat, self.aligned_layer = size, remat, alignment.layer if alignment else 0
@@ -186,11 +190,9 @@ class DiT(nnx.Module):
         if self.text_mlp is not None and self.text_norm is not None:
             text = Text(standardise(self.text_mlp(self.text_norm(condition.features))), condition.mask)
 
-        angles = rope_angles(rows, columns, self.size.width // self.size.heads, self.size.official_rope)
         projection = None
         for depth, block in enumerate(self.blocks, 1):
-            layer = partial(block, angles=angles)
-            x = (jax.checkpoint(layer) if self.remat else layer)(x, c, interval, text)
+            x = block_call(Block.__call__, self.remat, static=5)(block, x, c, interval, text, (rows, columns))
             if depth == self.aligned_layer:
                 projection = self.projector[2](jax.nn.silu(self.projector[1](jax.nn.silu(self.projector[0](x)))))
 

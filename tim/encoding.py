@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from common import compiler
 from common.data import Batch, to_float
 from common.workdir import Run
 from tim.parts import Parts
@@ -18,7 +19,7 @@ def encoder(run: Run) -> Callable[[Batch], Batch]:
     parts = Parts(run)
     autoencoder: Any = parts.autoencoder
     weights = functools.cache(lambda: jax.device_put(autoencoder.load_encoder()))
-    latents = jax.jit(lambda params, pixels: autoencoder.encode(params, to_float(pixels), parts.dtype))
+    latents = compiler.jit(lambda params, pixels: autoencoder.encode(params, to_float(pixels), parts.dtype))
 
     def encode(batch: Batch) -> Batch:
         encoded = parts.encode_captions(batch) if "caption" in batch else batch
@@ -26,7 +27,7 @@ def encoder(run: Run) -> Callable[[Batch], Batch]:
         if autoencoder and "image" in batch:
             pixels = batch["image"]
             # Chunks of one size compile once for each shape.
-            chunk = 1 if jax.default_backend() == "cpu" else max(1, 2**21 // math.prod(pixels.shape[1:3]))
+            chunk = 1 if compiler.on_cpu() else max(1, 2**21 // math.prod(pixels.shape[1:3]))
             padded = np.resize(pixels, (-(-len(pixels) // chunk), chunk, *pixels.shape[1:]))
             results = [latents(weights(), part) for part in padded]
             mean, std = jax.tree.map(lambda *xs: np.concatenate(xs)[: len(pixels)].astype(np.float16), *results)

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from common.arrays import padded_indices
+
 NEIGHBOURS = 3
 BLOCK_PAIRS = 2**23  # pairs of points in memory at a time
 
@@ -64,10 +66,10 @@ def cloud(points: np.ndarray) -> Cloud:
     count, width = points.shape
     on_device, radii = jnp.asarray(points), []
     total = -((np.einsum("nd,nd->n", points, points, dtype=np.float64) / width + 1) ** 3).sum()
-    for rows in _blocks(count, count):
+    for rows, own in _blocks(count, count):
         block_radii, kernel_sums = jax.device_get(_within(points[rows], on_device))
-        radii.append(block_radii)
-        total += kernel_sums.sum(dtype=np.float64)
+        radii.append(block_radii[:own])
+        total += kernel_sums[:own].sum(dtype=np.float64)
     return Cloud(points, np.concatenate(radii), total / (count * (count - 1)))
 
 
@@ -76,18 +78,21 @@ def kid_precision_recall(samples: Cloud, reference: Cloud) -> dict[str, float]:
     count, reference_count = len(samples.points), len(reference.points)
     on_device = jax.device_put((reference.points, reference.radii))
     total, precise, recalled = 0.0, 0, np.zeros(reference_count, bool)
-    for rows in _blocks(count, reference_count):
+    for rows, own in _blocks(count, reference_count):
         inside, covered, kernel_sums = jax.device_get(_between(samples.points[rows], samples.radii[rows], *on_device))
-        total += kernel_sums.sum(dtype=np.float64)
-        precise += inside.sum()
+        total += kernel_sums[:own].sum(dtype=np.float64)
+        precise += inside[:own].sum()
         recalled |= covered
     kid = samples.kernel_mean + reference.kernel_mean - 2 * total / (count * reference_count)
     return {"kid": float(kid), "precision": float(precise / count), "recall": float(recalled.mean())}
 
 
-def _blocks(rows: int, columns: int) -> Iterator[slice]:
-    size = max(1, BLOCK_PAIRS // columns)
-    return (slice(start, start + size) for start in range(0, rows, size))
+def _blocks(rows: int, columns: int) -> Iterator[tuple[np.ndarray, int]]:
+    """Indices of rows in blocks of one size, and how many of each block are not padding."""
+    size = min(rows, max(1, BLOCK_PAIRS // columns))
+    for start in range(0, rows, size):
+        own = min(size, rows - start)
+        yield start + padded_indices(own, size), own
 
 
 def _pairs(x: Array, y: Array) -> tuple[Array, Array]:

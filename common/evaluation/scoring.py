@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from common.arrays import padded_indices
 from common.cache import cache_dir
 from common.choices import choose
 from common.data import Batch, to_float
@@ -133,6 +134,7 @@ class Scorer:
 
 def _noting_pairs(batches: Iterable[Batch], rows: dict[str, list[np.ndarray]]) -> Iterator[Batch]:
     """Passes batches on, keeping in `rows` the few numbers an image that the paired metrics need."""
+    longest: dict[tuple[int, ...], int] = {}  # the batches so far, by their images' shape
     for batch in batches:
         yield batch
         if "source_id" in batch:
@@ -141,8 +143,10 @@ def _noting_pairs(batches: Iterable[Batch], rows: dict[str, list[np.ndarray]]) -
             image, target = batch["image"], batch["target"]
             alike = (target.shape, target.dtype) == (image.shape, image.dtype)
             require(alike, f"Targets must be uint8 {image.shape} like their images, not {target.dtype} {target.shape}.")
+            longest[image.shape[1:]] = size = max(len(image), longest.get(image.shape[1:], 0))
+            pair = [to_float(pixels[padded_indices(len(image), size)]) for pixels in (image, target)]
             for name, metric in (("mse", metrics.mse), ("ssim", metrics.ssim)):
-                rows[name].append(np.asarray(metric(to_float(image), to_float(target))))
+                rows[name].append(np.asarray(metric(*pair))[: len(image)])
 
 
 def _reservoir(batches: Iterable[np.ndarray], size: int) -> np.ndarray:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from common.layers import attention, zeros
+from common.layers import GroupNorm, attention, zeros
 from common.modules import Params
 from common.pretrained.convolution import conv, upsample
 from common.pretrained.hub import Config
@@ -24,14 +24,14 @@ DEFAULT_CONFIG: Config = {
 SUPPORTED: Config = {"act_fn": "silu", "shift_factor": None, "latents_mean": None, "latents_std": None}
 
 
-def _norm(width: int, config: Config, rngs: nnx.Rngs) -> nnx.GroupNorm:
-    return nnx.GroupNorm(width, config["norm_num_groups"], epsilon=1e-6, use_fast_variance=False, rngs=rngs)
+def _norm(width: int, config: Config) -> GroupNorm:
+    return GroupNorm(width, config["norm_num_groups"], epsilon=1e-6)
 
 
 class ResBlock(nnx.Module):
     def __init__(self, inputs: int, outputs: int, config: Config, **common: Any):
-        self.norm1, self.conv1 = _norm(inputs, config, common["rngs"]), conv(inputs, outputs, **common)
-        self.norm2, self.conv2 = _norm(outputs, config, common["rngs"]), conv(outputs, outputs, **common)
+        self.norm1, self.conv1 = _norm(inputs, config), conv(inputs, outputs, **common)
+        self.norm2, self.conv2 = _norm(outputs, config), conv(outputs, outputs, **common)
         self.conv_shortcut = conv(inputs, outputs, 1, **common) if inputs != outputs else None
 
     def __call__(self, x: Array) -> Array:
@@ -45,7 +45,7 @@ class Middle(nnx.Module):
 
     def __init__(self, width: int, config: Config, **common: Any):
         self.resnets = nnx.List([ResBlock(width, width, config, **common) for _ in range(2)])
-        self.group_norm = _norm(width, config, common["rngs"])
+        self.group_norm = _norm(width, config)
         self.query, self.key, self.value, self.proj_attn = (
             nnx.Linear(width, width, kernel_init=zeros, **common) for _ in range(4)
         )
@@ -88,7 +88,7 @@ class Encoder(nnx.Module):
         self.conv_in = conv(3, widths[0], **common)
         self.down_blocks = _stages(widths, config["layers_per_block"], config, "down", **common)
         self.mid_block = Middle(widths[-1], config, **common)
-        self.conv_norm_out = _norm(widths[-1], config, common["rngs"])
+        self.conv_norm_out = _norm(widths[-1], config)
         self.conv_out, self.quant_conv = conv(widths[-1], moments, **common), conv(moments, moments, 1, **common)
 
     def __call__(self, images: Array) -> Array:
@@ -106,7 +106,7 @@ class Decoder(nnx.Module):
         self.post_quant_conv, self.conv_in = conv(channels, channels, 1, **common), conv(channels, widths[0], **common)
         self.mid_block = Middle(widths[0], config, **common)
         self.up_blocks = _stages(widths, config["layers_per_block"] + 1, config, "up", **common)
-        self.conv_norm_out, self.conv_out = _norm(widths[-1], config, common["rngs"]), conv(widths[-1], 3, **common)
+        self.conv_norm_out, self.conv_out = _norm(widths[-1], config), conv(widths[-1], 3, **common)
 
     def __call__(self, latents: Array) -> Array:
         x = self.mid_block(self.conv_in(self.post_quant_conv(latents)))
