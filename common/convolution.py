@@ -47,7 +47,7 @@ def _winograd(x: Array, kernel: Array) -> Array:
     lines, interpolation = [divmod(line, TILE) for line in range(6)], np.linalg.inv(_evaluation(6)).T
     x = _combine(interpolation, [x[:, tile : tile + rows, line] for tile, line in lines])
     x = _combine(interpolation, [x[:, :, :, tile : tile + columns, line] for tile, line in lines])
-    kernel = _combine(_evaluation(3), _combine(_evaluation(3), kernel, axis=1))
+    kernel = _combine(_evaluation(3), _combine(_evaluation(3), kernel).swapaxes(0, 1))
     y = x.reshape(36, -1, channels) @ kernel.reshape(36, channels, -1)
 
     y = _combine(_evaluation(TILE).T, y.reshape(6, 6, batch, rows, columns, -1), axis=4)

@@ -13,7 +13,7 @@ import numpy as np
 from absl import logging
 from etils import epath
 
-from common import compiler, exports, runtime
+from common import allocator, compiler, exports, runtime
 from common.arrays import padded_indices, row_keys
 from common.choices import parse
 from common.config import override
@@ -112,7 +112,7 @@ class Model:
 
     def _launched(self, rows: Iterable[Batch], knobs: Knobs, seed: Any, size: Any, sampler: Any) -> Iterator[Any]:
         """Each batch with its length and its padded images, which the devices may still be making."""
-        first = 0
+        first, images, weights = 0, None, (self._weights, self._frozen())
         for shape, group in itertools.groupby(rows, lambda row: row["source"].shape[:2] if "source" in row else size):
             generate, padded = self._compiled(sampler, tuple(shape)), 0
             while chunk := list(itertools.islice(group, self._batch_size(shape))):
@@ -122,7 +122,8 @@ class Model:
                 encoded = self.pipeline.on_host(batch)
                 take = padded_indices(len(chunk), padded)
                 inputs = {name: encoded[name][take] for name in CONDITIONS if name in encoded}, first + take
-                images = generate(self._weights, self._frozen(), *put(inputs, self._layout.by_row), seed, knobs)
+                jax.block_until_ready(images)  # or two batches' working memory would be held at once
+                images = generate(*weights, *put(inputs, self._layout.by_row), seed, knobs)
                 yield batch, len(chunk), images
                 first += len(chunk)
 
@@ -132,6 +133,7 @@ class Model:
 
     def _compile(self, sampler: str | None, size: tuple[int, int]) -> Any:
         sampling = self.sampling(sampler, size)
+        allocator.make_room()
 
         def generate(params: Params, frozen: Any, rows: Batch, indices: Any, seed: Any, knobs: Knobs) -> jax.Array:
             keys = row_keys(jax.random.key(seed), indices)

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import io
 import json
+import posixpath
 import shutil
 import tempfile
 import zipfile
@@ -72,12 +73,12 @@ def write_pngs(out: epath.Path, batches: Iterable[Batch], settings: dict[str, An
     with replacing(out, settings) as staging, concurrent.futures.ThreadPoolExecutor() as threads:
 
         def write(name: str, image: np.ndarray) -> None:
-            (staging / name).parent.mkdir(parents=True, exist_ok=True)
             (staging / f"{name}.png").write_bytes(png_bytes(image))
 
         pending: Iterable[None] = ()
         for batch in batches:
             count += len(list(pending))
+            _make_folders(staging, batch["name"])
             pending = threads.map(write, batch["name"], batch["image"])
         return count + len(list(pending))
 
@@ -94,12 +95,17 @@ def replacing(out: epath.Path, settings: dict[str, Any]) -> Iterator[epath.Path]
         _write_manifest(out, old + new, {})  # so that a kill in between leaves nothing unaccounted for
         for name in old:
             (out / name).unlink()
+        _make_folders(out, new)
         for name in new:
-            (out / name).parent.mkdir(parents=True, exist_ok=True)
             (staging / name).replace(out / name)
         _write_manifest(out, sorted(new), settings)
     finally:
         staging.rmtree(missing_ok=True)
+
+
+def _make_folders(root: epath.Path, names: Iterable[str]) -> None:
+    for folder in set(map(posixpath.dirname, names)):
+        (root / folder).mkdir(parents=True, exist_ok=True)
 
 
 def _write_manifest(out: epath.Path, names: list[str], settings: dict[str, Any]) -> None:

@@ -23,7 +23,7 @@ def enable_compilation_cache() -> None:
 def configure_process() -> None:
     """For the command line, which owns its process."""
     enable_compilation_cache()
-    # Asking JAX for its backend would start its threads too soon.
+    # Asking JAX for its backend would start it too soon.
     if not any(map(importlib.util.find_spec, ("jax_plugins", "libtpu"))):
         allocator.keep_freed_memory()
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from common import compiler
+from common import allocator, compiler
 from common.data import Batch, to_float
 from common.workdir import Run
 from tim.parts import Parts
@@ -18,8 +19,14 @@ def encoder(run: Run) -> Callable[[Batch], Batch]:
     """A function from a batch to the keys to store beside it."""
     parts = Parts(run)
     autoencoder: Any = parts.autoencoder
-    weights = functools.cache(lambda: jax.device_put(autoencoder.load_encoder()))
+    by_row = NamedSharding(Mesh(np.array(jax.local_devices()), ("data",)), PartitionSpec("data"))
     latents = compiler.jit(lambda params, pixels: autoencoder.encode(params, to_float(pixels), parts.dtype))
+
+    @functools.cache
+    def weights() -> Any:
+        params = jax.device_put(autoencoder.load_encoder(), by_row.update(spec=PartitionSpec()))
+        allocator.make_room()
+        return params
 
     def encode(batch: Batch) -> Batch:
         encoded = parts.encode_captions(batch) if "caption" in batch else batch
@@ -27,9 +34,10 @@ def encoder(run: Run) -> Callable[[Batch], Batch]:
         if autoencoder and "image" in batch:
             pixels = batch["image"]
             # Chunks of one size compile once for each shape.
-            chunk = 1 if compiler.on_cpu() else max(1, 2**21 // math.prod(pixels.shape[1:3]))
+            wanted = 1 if compiler.on_cpu() else 2**21 / math.prod(pixels.shape[1:3])
+            chunk = by_row.num_devices * max(1, int(wanted / by_row.num_devices))
             padded = np.resize(pixels, (-(-len(pixels) // chunk), chunk, *pixels.shape[1:]))
-            results = [latents(weights(), part) for part in padded]
+            results = [jax.device_get(latents(weights(), jax.device_put(part, by_row))) for part in padded]
             mean, std = jax.tree.map(lambda *xs: np.concatenate(xs)[: len(pixels)].astype(np.float16), *results)
             added |= {"latent": mean} | ({} if std is None else {"latent_std": std})
         return added
