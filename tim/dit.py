@@ -112,6 +112,7 @@ class Attention(nnx.Module):
             (layer(source) + offset).reshape(*source.shape[:2], self.heads, -1)
             for layer, source, offset in zip((self.q, self.k, self.v), (x, context, context), offsets, strict=True)
         )
+        q, k = materialised((q, k))
         q, k = rotate(self.q_norm(q), angles), self.k_norm(k)
         k = k if text else rotate(k, angles)
         return self.out(attention(q, k, v, self.dtype, mask).reshape(x.shape))
