@@ -82,6 +82,13 @@ def test_new_settings_do_not_compile_again(digits):
     assert model._compiled(None, (8, 8))._cache_size() == 1
 
 
+def test_a_model_with_other_weights_does_not_use_the_cast_ones(digits):
+    model = tim.load(digits)
+    assert model.sample([1, 7, 3], steps=1).any()
+    silent = model.params | {name: 0 * model.params[name] for name in ("head.kernel", "head.bias")}
+    np.testing.assert_allclose(model.with_weights(silent, 0).sample([1, 7, 3], steps=1), 0, atol=1e-6)
+
+
 def test_any_aspect_ratio_and_sampler(anystep, digits, tmp_path):
     flags = "--size=8x20", "--sampler=stochastic(rho=0.5)", "--labels=1,7", "--count=3"
     samples = sampled(anystep, digits, tmp_path / "x.npz", *flags)
@@ -255,6 +262,7 @@ TRAIN, SAMPLE = "--config=tim_digits --workdir=NEW", "sample --workdir=RUN --out
         (f"{TRAIN} --config.transport=edm(sigma=1)", "sigma_data"),
         (f"{TRAIN} --config.sampler=heun", "deterministic"),
         (f"{TRAIN} --config.precision=half", "bfloat16"),
+        (f"{TRAIN} --config.remat=some", "elementwise"),
         (f"{TRAIN} --config.batch_size=33", "--config.batch_size"),
         (f"{TRAIN} --config.parallel=mesh(fsdp=3)", "--config.parallel"),
         (f"{TRAIN} --config.network=dit_tiny(patch=3)", "image_size"),

@@ -40,7 +40,7 @@ def test_eight_devices(single, tmp_path):
     variants = [
         {"parallel": "mesh", "accumulate": 2, "remat": True},
         {"parallel": "pmap"},
-        {"parallel": "mesh(fsdp=4)"},
+        {"parallel": "mesh(fsdp=4)", "remat": "elementwise"},
     ]
     processes = [runs.start(runs.flags(workdir=tmp_path / str(i), **fields, **v), 8) for i, v in enumerate(variants)]
     for i, process in enumerate(processes):

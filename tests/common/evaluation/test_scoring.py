@@ -135,3 +135,11 @@ def test_a_large_sorted_reference_is_thinned_evenly(noise, image_set, monkeypatc
 def test_samples_that_cannot_be_scored(noise, image_set, batches, message):
     with pytest.raises(UserError, match=message):
         Scorer("pixels", image_set(noise(40, 4, 4, 1))).score(batches)
+
+
+def test_a_short_last_batch_compiles_nothing(noise, image_set, monkeypatch):
+    monkeypatch.setattr(metrics, "BLOCK_PAIRS", 23 * 5)
+    compiled, images = (metrics.mse, metrics.ssim, metrics._within, metrics._between), noise(23, 5, 3, 1)
+    before = [function._cache_size() for function in compiled]
+    Scorer("pixels", image_set(images)).score({"image": x, "target": x // 2} for x in np.split(images, [10, 20]))
+    assert [function._cache_size() - 1 for function in compiled] == before
