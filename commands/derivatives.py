@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from etils import epath
 
 from commands import setup
-from common import outputs, timing
+from common import compiler, outputs, timing
 from common.arrays import row_keys
 from common.config import PRECISIONS, override
 from common.errors import require
@@ -43,7 +43,7 @@ def run(workdir: str, overrides: Mapping[str, str], out: str, count: int | None)
     results, truth = [], None
     for precision in PRECISIONS:
         run = Run(override(model.run.config, {"precision": precision}), model.run.data)
-        derivative = jax.jit(functools.partial(_derivative, run))
+        derivative = compiler.jit(functools.partial(_derivative, run))
         for epsilon in None, *EPSILONS:
             call = functools.partial(derivative, model.params, frozen, batch, epsilon)
             value = call()

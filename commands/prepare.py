@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 from absl import logging
 from ml_collections import ConfigDict
 
@@ -15,7 +16,10 @@ def run(config: ConfigDict, out: str) -> None:
     encoders = setup.encoders(run)
     encode = setup.package(config, "encoding").encoder(run) if encoders else None
     keep_pixels = config.get("repa", "none") != "none" or bool(config.evaluate_every)
-    report = prepare.prepare(config.data, out, encode=encode, encoders=encoders, keep_pixels=keep_pixels)
+    devices = jax.local_device_count() if encode else 1
+    report = prepare.prepare(
+        config.data, out, encode=encode, encoders=encoders, keep_pixels=keep_pixels, devices=devices
+    )
     print(json.dumps(report))
     counts = *report["examples"].values(), len(report["bad_files"])
     logging.info("%d training and %d held-out examples; %d bad files.", *counts)

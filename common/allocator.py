@@ -12,7 +12,7 @@ _tuned: ctypes.CDLL | None = None
 
 
 def keep_freed_memory() -> None:
-    """Or each call would have it faulted in afresh. Call this before JAX starts its backend."""
+    """Or each call would have it faulted in afresh. It makes calls synchronous, so must precede JAX's backend."""
     global _tuned
     if platform.libc_ver()[0] == "glibc":
         _tuned = ctypes.CDLL(None)
@@ -33,5 +33,5 @@ def make_room() -> None:
         libc.malloc.restype = ctypes.c_void_p
         gap, fence = (ctypes.c_void_p(libc.malloc(GAP_BYTES)) for _ in range(2))
         libc.free(gap)
-        libc.realloc(fence, 1)
+        libc.realloc(fence, 1)  # one byte stays, to part the gap from the top
         libc.malloc_trim(0)

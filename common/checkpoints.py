@@ -10,13 +10,14 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from common.errors import UserError
+from common.files import is_remote
 from common.modules import Params
 from common.workdir import Run
 
 
 def _folder(workdir: epath.Path) -> epath.Path:
     folder = workdir / "checkpoints"
-    return folder if "://" in str(folder) else epath.Path(os.path.abspath(folder))
+    return folder if is_remote(folder) else epath.Path(os.path.abspath(folder))
 
 
 class Checkpoints:

@@ -13,6 +13,7 @@ A batch is a dict of arrays with one row for each example:
 """
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
@@ -39,3 +40,8 @@ def to_float(pixels: Any) -> Any:
 
 def to_uint8(images: Any) -> Any:
     return ((images.clip(-1, 1) + 1) * 127.5).round().astype(np.uint8)
+
+
+def images_per_encoding(shape: tuple[int, ...]) -> int:
+    """For one device: 32 at 256 px and below, and fewer above, so that an autoencoder's activations fit."""
+    return max(1, min(32, 2**21 // math.prod(shape)))

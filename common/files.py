@@ -1,6 +1,7 @@
-"""Files that readers see whole or not at all."""
+"""Files, on a disk or in a bucket, that readers see whole or not at all."""
 
 import contextlib
+import tempfile
 import uuid
 from collections.abc import Iterator
 from typing import IO, Any
@@ -24,3 +25,17 @@ def open_atomically(path: epath.PathLike) -> Iterator[IO[Any]]:
 def write_atomically(path: epath.PathLike, contents: bytes) -> None:
     with open_atomically(path) as file:
         file.write(contents)
+
+
+def is_remote(path: epath.PathLike) -> bool:
+    return "://" in str(path)
+
+
+@contextlib.contextmanager
+def on_local_disk(path: epath.Path) -> Iterator[epath.Path]:
+    """The file itself, or a passing copy of a remote one."""
+    if not is_remote(path):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        yield path.copy(epath.Path(scratch) / path.name)

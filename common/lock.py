@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from etils import epath
 
 from common.errors import UserError, require
-from common.files import write_atomically
+from common.files import is_remote, write_atomically
 
 HEARTBEAT_SECONDS = 10.0
 
 
 def exclusive(workdir: epath.Path) -> contextlib.AbstractContextManager[None]:
     workdir.mkdir(parents=True, exist_ok=True)
-    return (lease if "://" in str(workdir) else _file_lock)(workdir / ".lock")
+    return (lease if is_remote(workdir) else _file_lock)(workdir / ".lock")
 
 
 def _busy(path: epath.Path) -> str:

@@ -38,6 +38,7 @@ class Model:
         self._layout = mesh()
         self._compiled = functools.cache(self._compile)
         self._frozen = functools.cache(lambda: put(load_all(pipeline.frozen_for_sampling), self._layout.replicated))
+        self._cast: tuple[Params, Params] = {}, {}  # some weights, and their copy as the layers read it
 
     @classmethod
     def load(cls: type[Self], workdir: epath.PathLike, build: Callable[[Run], Pipeline], **overrides: Any) -> Self:
@@ -57,7 +58,6 @@ class Model:
         """Shares what this model has compiled and loaded."""
         other = copy.copy(self)
         other.params, other.step = params, step
-        vars(other).pop("_weights", None)
         return other
 
     @property
@@ -100,19 +100,20 @@ class Model:
             logging.warning("This sampler cannot make exactly %d network calls, and makes %d.", steps, calls)
         knobs = Knobs(np.int32(calls), np.float32(guidance), np.float32(progress))
         launched = self._launched(rows, knobs, np.uint32(seed), size or self.size, sampler)
-        # One batch ahead, so that the devices work while the caller does.
+        # One batch ahead, so that an accelerator works while the caller does.
         return (_fetched(*current) for current, _ in itertools.pairwise(itertools.chain(launched, [()])))
 
     def images(self, rows: Iterable[Batch], **options: Any) -> list[np.ndarray]:
         return [image for batch in self.generate(rows, **options) for image in batch["generated"]]
 
-    @functools.cached_property
-    def _weights(self) -> Params:
-        return self.pipeline.blueprint.as_read(self.params)
+    def _cast_weights(self) -> Params:
+        if self._cast[0] is not self.params:
+            self._cast = self.params, self.pipeline.blueprint.as_read(self.params)
+        return self._cast[1]
 
     def _launched(self, rows: Iterable[Batch], knobs: Knobs, seed: Any, size: Any, sampler: Any) -> Iterator[Any]:
         """Each batch with its length and its padded images, which the devices may still be making."""
-        first, images, weights = 0, None, (self._weights, self._frozen())
+        first, images, weights = 0, None, (self._cast_weights(), self._frozen())
         for shape, group in itertools.groupby(rows, lambda row: row["source"].shape[:2] if "source" in row else size):
             generate, padded = self._compiled(sampler, tuple(shape)), 0
             while chunk := list(itertools.islice(group, self._batch_size(shape))):

@@ -8,12 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 import jax
 import ml_dtypes  # noqa: F401  (lets NumPy, and so safetensors, read bfloat16)
 import numpy as np
-import safetensors
+import safetensors.numpy
 from etils import epath
-from safetensors.numpy import load, load_file
 
 from common.errors import UserError, require
-from common.files import open_atomically
+from common.files import on_local_disk, open_atomically
 from common.modules import Params
 
 Tensors = Mapping[str, np.ndarray]
@@ -25,8 +24,8 @@ def read_tensors(path: epath.PathLike) -> dict[str, np.ndarray]:
     require(path.exists() and not path.is_dir(), f"There is no weights file at {path}.")
     if path.suffix == ".safetensors":
         try:
-            remote = "://" in str(path)
-            return load(path.read_bytes()) if remote else load_file(path, backend="pread")
+            with on_local_disk(path) as local:
+                return safetensors.numpy.load_file(local, backend="pread")
         except safetensors.SafetensorError as error:
             raise UserError(f"{path} is not a whole safetensors file ({error}). Download it again.") from None
     try:
@@ -44,7 +43,7 @@ def read_tensors(path: epath.PathLike) -> dict[str, np.ndarray]:
 
 
 def write_tensors(path: epath.Path, params: Params) -> None:
-    """Float32 safetensors, one tensor at a time. The library would copy them all twice, or needs a local disk."""
+    """Float32 safetensors, streamed. The library would copy them all twice, or needs a local disk."""
     header, end = {}, 0
     for name, value in params.items():
         start, end = end, end + 4 * value.size

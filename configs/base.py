@@ -31,7 +31,7 @@ def _shared() -> dict[str, Any]:
         "precision": "bfloat16",  # or float32
         "parallel": "mesh",  # mesh, mesh(fsdp=N), pmap
         "accumulate": 1,  # microbatches in a step
-        "remat": False,  # what the backward pass recomputes: elementwise keeps only the products, True nothing
+        "remat": False,  # recomputes for the backward pass: elementwise, all but the products; True, whole blocks
         "log_every": 100,
         "checkpoint_every": 2000,
         "keep_checkpoints": 2,

@@ -14,7 +14,7 @@ from absl import logging
 from etils import epath
 from tqdm import tqdm
 
-from common.data import Batch, to_float
+from common.data import Batch, images_per_encoding, to_float
 from common.errors import require
 from common.files import write_atomically
 from input_pipeline import loader, shards, sources
@@ -27,11 +27,6 @@ Encode = Callable[[Batch], Batch]
 
 SHARD_SIZE = 1024  # examples, unless that would make more than MAX_SHARDS
 MAX_SHARDS = 256  # a reader keeps them all open
-
-
-def _batch_size(shape: Shape) -> int:
-    """32 at 256 px and below; fewer above, so that an autoencoder's activations fit."""
-    return max(1, min(32, 2**21 // math.prod(shape)))
 
 
 def _write_json(path: epath.Path, value: Any) -> None:
@@ -125,11 +120,12 @@ def _write_shard(
     _write_json(out / f"{shard}.json", index)
 
 
-def _plan(dataset: Dataset, split: str) -> dict[str, list[tuple[Shape, np.ndarray]]]:
+def _plan(dataset: Dataset, split: str, devices: int) -> dict[str, list[tuple[Shape, np.ndarray]]]:
     """Each shard's name, and the batches in it."""
     size = max(SHARD_SIZE, math.ceil(len(dataset) / MAX_SHARDS))
     parts = (np.arange(start, start + size) for start in range(0, len(dataset), size))
-    return {f"{split}-{number:05d}": loader.chunk(dataset, part, _batch_size) for number, part in enumerate(parts)}
+    chunks = (loader.chunk(dataset, part, lambda shape: devices * images_per_encoding(shape)) for part in parts)
+    return {f"{split}-{number:05d}": own for number, own in enumerate(chunks)}
 
 
 def _report(out: epath.Path, plans: Mapping[str, Iterable[str]]) -> dict[str, Any]:
@@ -159,11 +155,13 @@ def prepare(
     encode: Encode | None = None,
     encoders: Mapping[str, str] | None = None,
     keep_pixels: bool = True,
+    devices: int = 1,
 ) -> dict[str, Any]:
     """Writes both splits of config.data to `out`, or what an earlier call left unwritten, and returns the report.
 
     `encode` maps a batch with `image` or `caption` or both to the keys to store beside them, and `encoders` names
-    what it runs. Sources that data.degrade makes count in the statistics, but are made again when read.
+    what it runs, on so many `devices`. Sources that data.degrade makes count in the statistics, but are made again
+    when read.
     """
     out = expand(out)
     datasets = {split: sources.open_originals(data, split, check=False) for split in sources.SPLITS}
@@ -172,7 +170,7 @@ def prepare(
     degrade = sources.with_degradation(train, data).degrade
     if data.fit == "random_crop":
         logging.warning("Prepared data holds one crop of each image, so random_crop stores the centre.")
-    plans = {split: _plan(dataset, split) for split, dataset in datasets.items()}
+    plans = {split: _plan(dataset, split, devices) for split, dataset in datasets.items()}
     settings = {
         "data.image_size": (train.spec.height, train.spec.width),
         "data.channels": train.spec.channels,

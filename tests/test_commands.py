@@ -85,8 +85,8 @@ def test_new_settings_do_not_compile_again(digits):
 def test_a_model_with_other_weights_does_not_use_the_cast_ones(digits):
     model = tim.load(digits)
     assert model.sample([1, 7, 3], steps=1).any()
-    silent = model.params | {name: 0 * model.params[name] for name in ("head.kernel", "head.bias")}
-    np.testing.assert_allclose(model.with_weights(silent, 0).sample([1, 7, 3], steps=1), 0, atol=1e-6)
+    model.params = model.params | {name: 0 * model.params[name] for name in ("head.kernel", "head.bias")}
+    np.testing.assert_allclose(model.sample([1, 7, 3], steps=1), 0, atol=1e-6)
 
 
 def test_any_aspect_ratio_and_sampler(anystep, digits, tmp_path):

@@ -1,7 +1,6 @@
 """What `prepare` computes once for each example: latents and text features."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from common import allocator, compiler
-from common.data import Batch, to_float
+from common.data import Batch, images_per_encoding, to_float
 from common.workdir import Run
 from tim.parts import Parts
 
@@ -34,8 +33,7 @@ def encoder(run: Run) -> Callable[[Batch], Batch]:
         if autoencoder and "image" in batch:
             pixels = batch["image"]
             # Chunks of one size compile once for each shape.
-            wanted = 1 if compiler.on_cpu() else 2**21 / math.prod(pixels.shape[1:3])
-            chunk = by_row.num_devices * max(1, int(wanted / by_row.num_devices))
+            chunk = by_row.num_devices * (1 if compiler.on_cpu() else images_per_encoding(pixels.shape[1:3]))
             padded = np.resize(pixels, (-(-len(pixels) // chunk), chunk, *pixels.shape[1:]))
             results = [jax.device_get(latents(weights(), jax.device_put(part, by_row))) for part in padded]
             mean, std = jax.tree.map(lambda *xs: np.concatenate(xs)[: len(pixels)].astype(np.float16), *results)

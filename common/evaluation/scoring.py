@@ -134,7 +134,7 @@ class Scorer:
 
 def _noting_pairs(batches: Iterable[Batch], rows: dict[str, list[np.ndarray]]) -> Iterator[Batch]:
     """Passes batches on, keeping in `rows` the few numbers an image that the paired metrics need."""
-    longest: dict[tuple[int, ...], int] = {}  # the batches so far, by their images' shape
+    longest: dict[tuple[int, ...], int] = {}  # of the batches so far, for each shape of image
     for batch in batches:
         yield batch
         if "source_id" in batch:

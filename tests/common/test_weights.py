@@ -2,10 +2,11 @@ import os
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import safetensors.numpy
 from etils import epath
 
-from common.weights import write_tensors
+from common.weights import read_tensors, write_tensors
 
 
 def test_the_library_reads_what_we_write(tmp_path):
@@ -18,3 +19,10 @@ def test_the_library_reads_what_we_write(tmp_path):
     (tmp_path / "plain").touch()
     assert sorted(os.listdir(tmp_path)) == ["plain", "x.safetensors"]
     assert (tmp_path / "x.safetensors").stat().st_mode == (tmp_path / "plain").stat().st_mode
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_bfloat16_tensors_are_read(remote, tmp_path, monkeypatch):
+    monkeypatch.setattr("common.files.is_remote", lambda path: remote)
+    safetensors.numpy.save_file({"x": np.arange(5).astype(jnp.bfloat16)}, tmp_path / "x.safetensors")
+    assert read_tensors(tmp_path / "x.safetensors")["x"].astype(np.float32).tolist() == [0, 1, 2, 3, 4]
