@@ -4,7 +4,7 @@ Accelerators choose their own algorithm. XLA's CPU backend has only the direct o
 is Winograd's F(4 × 4, 3 × 3) in float32 (Lavin and Gray, arXiv 1509.09308): a quarter of the multiplications.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -43,15 +43,18 @@ def _winograd(x: Array, kernel: Array) -> Array:
     x = jnp.pad(materialised(x), ((0, 0), (1, TILE * rows - height + 3), (1, TILE * columns - width + 3), (0, 0)))
     x = materialised(x).reshape(batch, rows + 1, TILE, columns + 1, TILE, channels)
 
-    # A window is a tile and two lines of the next. Strided slices would do, but their gradients are slow.
-    lines, interpolation = [divmod(line, TILE) for line in range(6)], np.linalg.inv(_evaluation(6)).T
-    x = _combine(interpolation, [x[:, tile : tile + rows, line] for tile, line in lines])
-    x = _combine(interpolation, [x[:, :, :, tile : tile + columns, line] for tile, line in lines])
-    kernel = _combine(_evaluation(3), _combine(_evaluation(3), kernel).swapaxes(0, 1))
+    for axis in 1, 3:  # down the image and then across it; each adds a leading axis of 6
+        lines = jnp.unstack(x, axis=axis + 1)
+        # A window is a tile and two lines of the next. Strided slices would do, but their gradients are slow.
+        window = [jax.lax.slice_in_dim(line, 0, -1, axis=axis) for line in lines]
+        window += [jax.lax.slice_in_dim(line, 1, None, axis=axis) for line in lines[:2]]
+        x = _combine(np.linalg.inv(_evaluation(6)).T, window)
+    for axis in 0, 1:
+        kernel = _combine(_evaluation(3), jnp.unstack(kernel, axis=axis))
     y = x.reshape(36, -1, channels) @ kernel.reshape(36, channels, -1)
 
-    y = _combine(_evaluation(TILE).T, y.reshape(6, 6, batch, rows, columns, -1), axis=4)
-    y = _combine(_evaluation(TILE).T, y.reshape(6, batch, rows, TILE * columns, -1), axis=2)
+    y = _combine(_evaluation(TILE).T, jnp.unstack(y.reshape(6, 6, batch, rows, columns, -1)), axis=4)
+    y = _combine(_evaluation(TILE).T, jnp.unstack(y.reshape(6, batch, rows, TILE * columns, -1)), axis=2)
     return y.reshape(batch, TILE * rows, TILE * columns, -1)[:, :height, :width]
 
 
@@ -60,7 +63,7 @@ def _evaluation(terms: int) -> np.ndarray:
     return np.vstack([np.vander(POINTS, terms, increasing=True), np.eye(terms)[-1]])
 
 
-def _combine(matrix: np.ndarray, parts: Any, axis: int = 0) -> Array:
+def _combine(matrix: np.ndarray, parts: Sequence[Array], axis: int = 0) -> Array:
     """matrix @ parts, stacked along `axis`. As sums, it skips the matrix's zeros and needs no transposes."""
     terms = ([np.float32(w) * part for w, part in zip(row, parts, strict=True) if abs(w) > 1e-9] for row in matrix)
     return materialised(jnp.stack([sum(rest, first) for first, *rest in terms], axis))
