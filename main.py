@@ -105,7 +105,7 @@ def main(argv: list[str]) -> int:
         from commands.setup import read_config
 
         options["config"] = read_config(options["config"], overrides)
-    else:
+    if "config" not in options or command in ("train", "sweep"):
         options["overrides"] = overrides
     from common import runtime
 

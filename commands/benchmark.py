@@ -115,7 +115,7 @@ def _time_sampling(run: Run, trainer: Trainer, params: Any, step_counts: tuple[i
     def seconds(count: int, calls: int) -> float:
         batch = synthetic_batch(run, pipeline, count)
         rows = {name: to_float(x) if name == "source" else x for name, x in batch.items() if name in CONDITIONS}
-        inputs, knobs = put((rows, np.arange(count)), layout.by_row), Knobs(calls, run.config.get("guidance", 1.0))
+        inputs, knobs = put((rows, np.arange(count)), layout.by_row), Knobs(calls, run.guidance)
         return timing.typical_seconds(lambda: generate(*weights, *inputs, knobs))
 
     for calls in map(sampling.calls, step_counts):

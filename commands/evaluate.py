@@ -75,7 +75,7 @@ def scorer(
         protocol = {
             "split": config.evaluate_split if dataset else None,
             "sampler": sampling.name,
-            "guidance": config.get("guidance", 1.0) if guidance is None else guidance,
+            "guidance": model.run.guidance if guidance is None else guidance,
             "guidance_interval": config.get("guidance_interval"),
             "precision": config.precision,
             "seed": seed,

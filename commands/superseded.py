@@ -1,13 +1,13 @@
 """Defaults that have changed since a release. A run that began with one keeps it, so that its command still works."""
 
-from typing import Any
+from collections.abc import Collection
 
 from absl import logging
 from etils import epath
 from ml_collections import ConfigDict
 
 from common.config import override
-from common.workdir import INHERITED, has_checkpoint, locate, read_run
+from common.workdir import INHERITED, RESUMABLE, has_checkpoint, locate, read_run
 
 # (field, the released value, today's)
 SUPERSEDED = (
@@ -22,9 +22,6 @@ SUPERSEDED = (
         "dit(width=96, depth=3, heads=3, patch=4, positions=True)",
     ),
     ("network", "dit_tiny(patch=4)", "dit_tiny(heads=2, patch=7, positions=True)"),
-)
-# A user may well have chosen these, so they count only for a released run on Fashion-MNIST.
-SUPERSEDED_FOR_FASHION = (
     ("batch_size", 64, 128),
     ("learning_rate", 4e-3, 5e-3),
     ("steps", 4000, 8500),
@@ -36,20 +33,18 @@ SUPERSEDED_FOR_FASHION = (
 )
 
 
-def keep(config: ConfigDict, workdir: epath.Path) -> ConfigDict:
-    """`config` with the released values of the run in `workdir`, or of the weights that it starts from."""
+def keep(config: ConfigDict, given: Collection[str], workdir: epath.Path) -> ConfigDict:
+    """`config` with the released values of the run in `workdir`, or of the weights that it starts from.
+
+    `given` names the fields that the user has set, which stay as they are.
+    """
     resumes = has_checkpoint(workdir) and (workdir / "config.json").exists()
     if not resumes and not config.init_from:
         return config
     stored = read_run(workdir if resumes else locate(config.init_from)).config
-
-    def kept(changes: tuple[tuple[str, Any, Any], ...]) -> dict[str, Any]:
-        return {field: old for field, old, new in changes if (stored.get(field), config.get(field)) == (old, new)}
-
-    fields = kept(SUPERSEDED)
-    if fields and stored.data.source == "fashion_mnist":
-        fields |= kept(SUPERSEDED_FOR_FASHION)
-    fields = {field: old for field, old in fields.items() if resumes or field in INHERITED}
-    if fields:
-        logging.info("Keeping the earlier defaults that these weights were trained with: %s.", fields)
+    fields = {field: old for field, old, new in SUPERSEDED if (stored.get(field), config.get(field)) == (old, new)}
+    fields = {field: old for field, old in fields.items() if field not in given and (resumes or field in INHERITED)}
+    if fields.keys() <= RESUMABLE:  # alone, they are a user's change to a run of today
+        return config
+    logging.info("Keeping the earlier defaults that these weights were trained with: %s.", fields)
     return override(config, fields)

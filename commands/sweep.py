@@ -3,13 +3,14 @@
 import contextlib
 import json
 import sys
+from collections.abc import Collection
 
 import jax
 from absl import logging
 from etils import epath
 from ml_collections import ConfigDict
 
-from commands import compare, evaluate, export, setup, train
+from commands import compare, evaluate, export, setup, superseded, train
 from common.config import override, run_file
 from common.errors import require
 from common.files import write_atomically
@@ -19,14 +20,17 @@ from common.workdir import read_run
 SAMPLING_FIELDS = ("sampler", "guidance", "guidance_interval")
 
 
-def run(config: ConfigDict, sweep: str, workdir: str, seeds: list[str] | None) -> int:
+def run(config: ConfigDict, overrides: Collection[str], sweep: str, workdir: str, seeds: list[str] | None) -> int:
     root = epath.Path(workdir).expanduser()
     variants = run_file(sweep, setup.SHIPPED_CONFIGS / "sweeps", "get_sweep")()
-    configs = {
-        root / f"{name}_seed_{seed}": override(config, changes | {"seed": seed})
+    planned = {
+        root / f"{name}_seed_{seed}": changes | {"seed": seed}
         for seed in (setup.whole_numbers(seeds, "seeds", least=0) if seeds else [config.seed])
         for name, changes in variants.items()
     }
+    for folder, changes in planned.items():  # runs still to come get the defaults of those begun
+        config = superseded.keep(config, {*overrides, *changes}, folder)
+    configs = {folder: override(config, changes) for folder, changes in planned.items()}
     trained: dict[str, epath.Path] = {}
     for number, (folder, variant) in enumerate(configs.items(), 1):
         logging.info("Run %d of %d: %s", number, len(configs), folder)
@@ -34,7 +38,7 @@ def run(config: ConfigDict, sweep: str, workdir: str, seeds: list[str] | None) -
         # Variants that differ only in how they sample share one training.
         first = trained.setdefault(repr({k: v for k, v in variant.to_dict().items() if k not in sampling}), folder)
         if first == folder:
-            if status := train.run(variant, str(folder)):
+            if status := train.train(variant, folder):
                 return status
         elif not (folder / "config.json").exists():
             export.run(str(first), sampling, str(folder))

@@ -1,7 +1,7 @@
 """`train`: joins a config's data, pipeline and evaluation to the one training loop."""
 
 import functools
-from collections.abc import Generator
+from collections.abc import Collection, Generator
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ from commands import evaluate, rows, setup, superseded
 from common import loop
 from common.data import Batch
 from common.errors import require
-from common.model import Model
+from common.model import NEEDED_FOR_GUIDANCE, Model
 from common.modules import Params
 from common.pipeline import Pipeline
 from common.step import Trainer
@@ -24,10 +24,14 @@ from input_pipeline.dataset import Dataset
 EXAMPLES_FOR_STATISTICS = 2000
 
 
-def run(config: ConfigDict, workdir: str) -> int:
-    """The exit status: 0, or 128 + the signal that stopped it."""
+def run(config: ConfigDict, overrides: Collection[str], workdir: str) -> int:
     folder = epath.Path(workdir).expanduser()
-    config, dataset = superseded.keep(config, folder), sources.open_dataset(config.data)
+    return train(superseded.keep(config, overrides, folder), folder)
+
+
+def train(config: ConfigDict, folder: epath.Path) -> int:
+    """The exit status: 0, or 128 + the signal that stopped it."""
+    dataset = sources.open_dataset(config.data)
     examples = rows.examples(dataset, EXAMPLES_FOR_STATISTICS)
     run = setup.package(config, "pipeline").fit_to_data(Run(config, dataset.spec), examples, folder)
     pipeline = setup.build(run)
@@ -70,6 +74,8 @@ def _check_data(run: Run, pipeline: Pipeline, dataset: Dataset) -> None:
         message = f"{run.config.data.source} was prepared with {field} {stored}. Set --config.{field} to that."
         require(setup.encoders(run).get(field) == stored, message)
     Model(run, pipeline, {}, 0).sampling()
+    if run.guidance != run.config.get("guidance", 1.0):
+        logging.warning("Samples will be unguided. %s", NEEDED_FOR_GUIDANCE)
 
 
 def _inherited(run: Run, pipeline: Pipeline) -> Params | None:

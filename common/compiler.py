@@ -22,6 +22,6 @@ def materialised(arrays: T) -> T:
 
 
 def jit(function: Callable[..., Any], **options: Any) -> Any:
-    """`jax.jit` for a whole program. Without this option, JAX 0.10 forgets `materialised` before it fuses."""
+    """`jax.jit` for a hot program. Without this option, JAX 0.10 forgets `materialised` before it fuses."""
     keep_barriers = {"xla_disable_hlo_passes": "cse_barrier_expander"}
     return jax.jit(function, compiler_options=keep_barriers if on_cpu() else None, **options)

@@ -28,6 +28,7 @@ LARGEST_SIDE = 4096
 LARGEST_BATCH = 256  # for each device
 PIXELS_PER_BATCH = {"cpu": 2**16, "accelerator": 2**21}  # for each device
 CONDITIONS = ("label", "text", "text_mask", "source")
+NEEDED_FOR_GUIDANCE = "Guidance needs a model trained with labels or captions, and some condition_dropout."
 
 Self = TypeVar("Self", bound="Model")
 
@@ -51,6 +52,7 @@ class Model:
         for field in overrides.keys() & RELOCATABLE:
             alike = parse(overrides[field], field).name == parse(stored.config[field], field).name
             require(alike, f"The model's {field} is {stored.config[field]}. Give another copy of it, or leave it out.")
+        require(run.config.get("guidance") in (run.guidance, stored.config.get("guidance")), NEEDED_FOR_GUIDANCE)
         pipeline = build(run)
         return cls(run, pipeline, *exports.read_weights(folder, pipeline.blueprint.shapes))
 
@@ -90,12 +92,11 @@ class Model:
         A row is one image's request: a `label`, a `caption`, a `source` of the size to generate, or nothing. Other keys
         pass through. The noise of image i depends on `seed` and i alone.
         """
-        guidance = self.run.config.get("guidance", 1.0) if guidance is None else guidance
+        guidance = self.run.guidance if guidance is None else guidance
         require(isinstance(steps, numbers.Integral) and steps > 0, f"steps must be a positive integer, not {steps}.")
         require(isinstance(seed, numbers.Integral) and 0 <= seed < 2**32, f"seed must be in [0, 2**32), not {seed}.")
         require(math.isfinite(guidance), f"guidance must be finite, not {guidance}.")
-        guidable = self.run.config.get("condition_dropout") and (self.run.data.class_names or self.run.data.captioned)
-        require(guidance == 1 or guidable, "Guidance needs a model trained with labels or captions, some dropped.")
+        require(guidance == 1 or self.run.guidable, NEEDED_FOR_GUIDANCE)
         if (calls := self.sampling(sampler, size).calls(steps)) != steps:
             logging.warning("This sampler cannot make exactly %d network calls, and makes %d.", steps, calls)
         knobs = Knobs(np.int32(calls), np.float32(guidance), np.float32(progress))

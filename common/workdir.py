@@ -38,6 +38,15 @@ class Run:
     config: ConfigDict
     data: DataSpec
 
+    @property
+    def guidable(self) -> bool:
+        return bool(self.config.get("condition_dropout") and (self.data.class_names or self.data.captioned))
+
+    @property
+    def guidance(self) -> float:
+        """The scale to sample with, unless one is asked for."""
+        return self.config.guidance if self.guidable else 1.0
+
     def to_json(self) -> dict[str, Any]:
         data = dataclasses.asdict(self.data)
         return {"format_version": FORMAT_VERSION, "config": self.config.to_dict(), "data": data}

@@ -229,6 +229,15 @@ def test_a_sweep_shares_training_and_resumes(anystep, tmp_path):
     assert "config.sampler" in (tmp_path / "s" / "comparison" / "comparison.csv").read_text()
 
 
+def test_a_configs_guidance_lapses_if_the_model_cannot_be_guided(anystep, tmp_path, capsys):
+    assert anystep(*runs.flags("tim_digits", tmp_path / "w", guidance=2, condition_dropout=0, sample_every=4)) == 0
+    assert "unguided" in capsys.readouterr().err
+    model = tim.load(tmp_path / "w")
+    np.testing.assert_array_equal(model.sample([1], steps=2), model.sample([1], steps=2, guidance=1))
+    for flag in "--guidance=3", "--config.guidance=3":
+        assert anystep("sample", f"--workdir={tmp_path}/w", f"--out={tmp_path}/x.npz", flag) == 2
+
+
 def test_derivatives(anystep, digits, tmp_path, capsys):
     assert anystep("derivatives", f"--workdir={digits}", f"--out={tmp_path}/d", "--count=4") == 0
     errors = {(line["precision"], line["epsilon"]): line["relative_error"] for line in printed(capsys)}

@@ -57,10 +57,40 @@ def test_a_released_run_is_fine_tuned_by_its_own_config(stored, anystep):
     assert (config.output, config.objective) == ("image", "improved")
 
 
+def begin(folder, name, fields):
+    run = Run(setup.read_config(name, fields), DataSpec(28, 28, 1))
+    (folder / "checkpoints" / "1").mkdir(parents=True)
+    write_run(epath.Path(folder), run)
+    return run.config
+
+
+def continued(folder, name, flags):
+    return superseded.keep(setup.read_config(name, flags), flags, epath.Path(folder))
+
+
 @pytest.mark.parametrize("name", RELEASED)
-def test_a_shipped_config_resumes_its_released_run(name, tmp_path):
-    released = Run(setup.read_config(name, RELEASED_RECIPE | RELEASED[name]), DataSpec(28, 28, 1))
-    write_run(epath.Path(tmp_path), released)
-    (tmp_path / "checkpoints" / "1").mkdir(parents=True)
-    assert superseded.keep(setup.read_config(name, {}), epath.Path(tmp_path)) == released.config
-    assert superseded.keep(setup.read_config(name, {"steps": 7}), epath.Path(tmp_path)).steps == 7
+@pytest.mark.parametrize("flags", [{}, {"data.source": "prepared"}])
+def test_a_shipped_config_resumes_its_released_run(name, flags, tmp_path):
+    released = begin(tmp_path, name, RELEASED_RECIPE | RELEASED[name] | flags)
+    assert continued(tmp_path, name, flags) == released
+
+
+@pytest.mark.parametrize("flags", [{"steps": 7}, {"steps": 8500}, {"guidance": 1.08, "learning_rate": 5e-3}])
+def test_a_flag_wins_over_a_released_default_even_if_it_is_todays(flags, tmp_path):
+    fields = RELEASED_RECIPE | RELEASED["tim_fashion"]
+    begin(tmp_path, "tim_fashion", fields)
+    assert continued(tmp_path, "tim_fashion", flags) == setup.read_config("tim_fashion", fields | flags)
+
+
+def test_a_run_of_today_is_not_taken_for_a_released_one(tmp_path):
+    begin(tmp_path, "tim_fashion", {"steps": 4000})
+    assert continued(tmp_path, "tim_fashion", {}).steps == 8500
+
+
+@pytest.mark.parametrize(("first", "output"), [({}, "image"), ({"output": "image"}, "bounded")])
+def test_the_rest_of_a_sweep_has_the_defaults_that_it_began_with(first, output, anystep, tmp_path):
+    (tmp_path / "sweep.py").write_text(f"def get_sweep(): return { {'a': first, 'b': {'ema': 0.9}} }")
+    assert anystep(*runs.flags("tim_digits", tmp_path / "a_seed_0", output="image")) == 0
+    flags = runs.flags("tim_digits", tmp_path, evaluate_count=200, evaluate_steps=1)
+    assert anystep("sweep", f"--sweep={tmp_path}/sweep.py", *flags) == 0
+    assert read_run(tmp_path / "b_seed_0").config.output == output
