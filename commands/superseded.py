@@ -11,7 +11,6 @@ from common.workdir import INHERITED, RESUMABLE, has_checkpoint, locate, read_ru
 
 # (field, the released value, today's)
 SUPERSEDED = (
-    ("optimizer", "muon", "muon(momentum=0.9, ends=True)"),
     ("transport", "ot_fm(mean=-0.4, std=1.3)", "ot_fm(mean=-0.6, std=1.2)"),
     ("output", "image", "bounded"),
     ("objective", "transition(consistency_share=0.2, model_tangent=True)", "improved"),
@@ -24,7 +23,7 @@ SUPERSEDED = (
     ("network", "dit_tiny(patch=4)", "dit_tiny(heads=2, patch=7, positions=True)"),
     ("batch_size", 64, 128),
     ("learning_rate", 4e-3, 5e-3),
-    ("steps", 4000, 8500),
+    ("steps", 4000, 10_000),
     ("steps", 4000, 5500),
     ("steps", 5300, 6500),
     ("sampler", "sdb(eta=1.5, rho=0.6)", "sdb(eta=1.5, rho=0.45)"),

@@ -21,16 +21,13 @@ def radam(b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> optax.Gradie
     return optax.radam(1.0, b1, b2, eps)
 
 
-def muon(momentum: float = 0.95, decay: float = 0.01, ends: bool = False) -> optax.GradientTransformation:
-    """Muon for the hidden matrices and AdamW for the rest, with updates of the same size so that one rate serves.
-
-    With `ends`, the stem and the head count as hidden.
-    """
+def muon(momentum: float = 0.95, decay: float = 0.01) -> optax.GradientTransformation:
+    """Muon for the hidden matrices and AdamW for the rest, with updates of the same size so that one rate serves."""
 
     def matrices(params: Params) -> Any:
         def axes(path: Any, value: Array) -> Any:
             inputs = tuple(range(value.ndim - 1))
-            return optax.contrib.MuonDimensionNumbers(inputs, -1) if _is_hidden(path[-1].key, ends) else None
+            return optax.contrib.MuonDimensionNumbers(inputs, -1) if _is_hidden(path[-1].key) else None
 
         return jax.tree.map_with_path(axes, params)
 
@@ -45,11 +42,9 @@ def muon(momentum: float = 0.95, decay: float = 0.01, ends: bool = False) -> opt
     )
 
 
-def _is_hidden(name: str, ends: bool) -> bool:
-    """Matrices between tokens or pixels. Those of the conditioning see one vector a row, and gain nothing."""
-    if name in ("stem.kernel", "head.kernel"):
-        return ends
-    conditioning = ("head_modulation", "time", "interval", "modulation", "positions")
+def _is_hidden(name: str) -> bool:
+    """Matrices that act on tokens or pixels. Those of the conditioning see one vector a row, and gain nothing."""
+    conditioning = ("stem", "head", "time", "interval", "modulation", "positions")
     return name.endswith("kernel") and not any(part.startswith(conditioning) for part in name.split("."))
 
 

@@ -23,7 +23,7 @@ def _shared() -> dict[str, Any]:
             "held_out_share": 0.05,  # if the data has no held-out split of its own
             "workers": -1,  # decoding processes; -1 chooses
         },
-        "optimizer": "muon(momentum=0.9, ends=True)",  # muon, adamw, radam
+        "optimizer": "muon",  # muon, adamw, radam
         "learning_rate": 1e-3,
         "schedule": "linear",  # linear, constant
         "clip_norm": 1.0,  # 0 does not clip

@@ -12,7 +12,7 @@ def get_config() -> ConfigDict:
     return base.tim(
         data={"source": "fashion_mnist"},
         network="dit_tiny(heads=2, patch=7, positions=True)",
-        steps=8500,
+        steps=10_000,
         batch_size=128,
         learning_rate=5e-3,
         guidance=1.08,

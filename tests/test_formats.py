@@ -14,7 +14,6 @@ from common.workdir import Run, read_run, write_run
 from tests import runs
 
 RELEASED_RECIPE = {
-    "optimizer": "muon",
     "transport": "ot_fm(mean=-0.4, std=1.3)",
     "output": "image",
     "objective": "transition(consistency_share=0.2, model_tangent=True)",
@@ -75,7 +74,7 @@ def test_a_shipped_config_resumes_its_released_run(name, flags, tmp_path):
     assert continued(tmp_path, name, flags) == released
 
 
-@pytest.mark.parametrize("flags", [{"steps": 7}, {"steps": 8500}, {"guidance": 1.08, "learning_rate": 5e-3}])
+@pytest.mark.parametrize("flags", [{"steps": 7}, {"steps": 10_000}, {"guidance": 1.08, "learning_rate": 5e-3}])
 def test_a_flag_wins_over_a_released_default_even_if_it_is_todays(flags, tmp_path):
     fields = RELEASED_RECIPE | RELEASED["tim_fashion"]
     begin(tmp_path, "tim_fashion", fields)
@@ -84,7 +83,7 @@ def test_a_flag_wins_over_a_released_default_even_if_it_is_todays(flags, tmp_pat
 
 def test_a_run_of_today_is_not_taken_for_a_released_one(tmp_path):
     begin(tmp_path, "tim_fashion", {"steps": 4000})
-    assert continued(tmp_path, "tim_fashion", {}).steps == 8500
+    assert continued(tmp_path, "tim_fashion", {}).steps == 10_000
 
 
 @pytest.mark.parametrize(("first", "output"), [({}, "image"), ({"output": "image"}, "bounded")])
