@@ -1,6 +1,7 @@
 """What keeps CPUs fast, checked by counting and not by the clock."""
 
 import platform
+import statistics
 import subprocess
 import sys
 
@@ -20,7 +21,7 @@ allocator.keep_freed_memory()
 x = jnp.ones((4096, 8))
 call = compiler.jit(lambda x: (compiler.materialised(x @ x.T) @ x).sum())
 allocator.make_room()
-for _ in range(4):
+for _ in range(12):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     call(x).block_until_ready()
     print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
@@ -44,5 +45,6 @@ def test_a_materialised_sum_is_computed_once():
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Only glibc's allocator is tuned.")
 def test_later_calls_reuse_the_working_memory():
-    first, *_, last = map(int, subprocess.check_output([sys.executable, "-c", PAGE_FAULTS], cwd=runs.ROOT).split())
-    assert last < first / 20
+    first, *later = map(int, subprocess.check_output([sys.executable, "-c", PAGE_FAULTS], cwd=runs.ROOT).split())
+    # A thread may still hold the block as a call begins, and that one call then takes a second.
+    assert statistics.median(later) < first / 20
