@@ -5,6 +5,8 @@ import tempfile
 import pytest
 
 os.environ["JAX_PLATFORMS"] = os.environ.get("ANYSTEP_TEST_PLATFORM", "cpu")
+if os.environ["JAX_PLATFORMS"] == "cpu":  # the tests spend far longer compiling than computing
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ["NO_GCE_CHECK"] = "true"  # keeps TFDS off the network
 _cache = tempfile.TemporaryDirectory()
 os.environ["ANYSTEP_CACHE"] = os.environ.get("ANYSTEP_TEST_CACHE", _cache.name)

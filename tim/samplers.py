@@ -94,7 +94,7 @@ def stochastic(rho: float = 0.2) -> Sampler:
     return Sampler(step)
 
 
-def overshoot(reach: float = 3.0, shift: float = 0.6, noise_scale: float = 1.03) -> Sampler:
+def overshoot(reach: float = 3.0, shift: float = 0.6, noise_scale: float = 1.045) -> Sampler:
     """Jumps past r by `reach` steps' length and diffuses back, so that more steps do not add more noise in all.
 
     A learnt denoiser removes a little detail with the noise. A `noise_scale` above 1 puts it back, as EDM's S_noise.
