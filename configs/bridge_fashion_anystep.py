@@ -1,4 +1,4 @@
-"""Outlines → Fashion-MNIST with the any-step bridge, in about ten minutes on a CPU.
+"""Outlines → Fashion-MNIST with the any-step bridge, in about ten minutes on a Zen 5 core.
 
 python main.py --config=configs/bridge_fashion_anystep.py --workdir=runs/bridge_fashion_anystep
 """

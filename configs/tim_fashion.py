@@ -1,4 +1,4 @@
-"""The small benchmark: Fashion-MNIST, in under fifteen minutes on two cores.
+"""The small benchmark: Fashion-MNIST, in about eleven minutes on two Zen 5 cores.
 
 python main.py --config=configs/tim_fashion.py --workdir=runs/tim_fashion
 """
