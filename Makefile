@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
+ANYSTEP := $(BIN)/python main.py
 
-.PHONY: demo demo-bridge test lint benchmark
+# The extra for this machine's NVIDIA GPU, or `base` if it has none. CUDA 13 needs driver 580 and a T4 or later.
+DEVICE ?= $(or $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
+	| awk -F, '/^[0-9]/ { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5 ? "cuda" : "cuda12"); exit }'),base)
 
-demo: .venv/base
-	$(BIN)/python main.py --config=configs/tim_digits.py --workdir=runs/tim_digits
+.PHONY: demo demo-bridge test lint benchmark gpu-check gpu-check-tests gpu-check-training
 
-demo-bridge: .venv/base
-	$(BIN)/python main.py --config=configs/bridge_digits.py --workdir=runs/bridge_digits
+demo: .venv/$(DEVICE)
+	$(ANYSTEP) --config=configs/tim_digits.py --workdir=runs/tim_digits
+
+demo-bridge: .venv/$(DEVICE)
+	$(ANYSTEP) --config=configs/bridge_digits.py --workdir=runs/bridge_digits
 
 test: .venv/dev
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile
@@ -17,23 +22,62 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Our side of docs/speed.md. The defaults are the GPU column's.
-BATCH ?= 256
+# Our side of docs/speed.md. The defaults are for a GPU.
 PRECISION ?= bfloat16
 NETWORKS ?= tim_b4 tim_xl2_256
-BENCHMARK = $(BIN)/python main.py benchmark --config.precision=$(PRECISION)
+BENCHMARK = $(ANYSTEP) benchmark --config.precision=$(PRECISION)
+batch = --config.batch_size=$(or $(BATCH),$(if $(findstring xl,$1),64,256))
 
-benchmark: .venv/base
-	for config in $(NETWORKS); do for derivative in jvp dde; do \
-		$(BENCHMARK) --config=$$config --config.derivative=$$derivative --config.repa=none --config.transport=ot_fm \
-			--config.batch_size=$(BATCH) --steps=1,8 $(FLAGS) || exit; \
-	done; done
+benchmark: .venv/$(DEVICE)
+	$(foreach config,$(NETWORKS),$(foreach derivative,jvp dde,$(BENCHMARK) --config=$(config) $(call batch,$(config)) \
+		--config.derivative=$(derivative) --config.repa=none --config.transport=ot_fm --steps=1,8 $(FLAGS) &&)) true
 	$(BENCHMARK) --config=bridge_edges2handbags --config.network=unet --config.data.image_size=32 --config.dropout=0 \
-		--config.path=ddbm_vp --config.sampler=dbim --config.batch_size=$(BATCH) --steps=5 $(FLAGS)
+		--config.path=ddbm_vp --config.sampler=dbim $(call batch) --steps=5 $(FLAGS)
+
+# See docs/gpu.md. SMALL=1 runs every command of it on tiny networks, on a CPU.
+CHECK := runs/gpu_check/$(shell date +%Y%m%d_%H%M%S)
+GPU_TESTS := tests/common/backend tests/tim/test_parity.py tests/bridge/test_parity.py tests/test_accelerator.py
+ifdef SMALL
+CHECK_EXTRA := base
+ON_DEVICE := JAX_PLATFORMS=cpu ANYSTEP_TEST_PLATFORM=cpu ANYSTEP_BACKEND=gpu XLA_FLAGS=--xla_backend_optimization_level=0
+TESTS_FLAGS := -k 'test_network or test_in_chunks'
+TINY := --config.batch_size=4 --config.optimizer=adamw
+DIT_FLAGS := $(TINY) --config.network='dit(width=16, depth=1, heads=2, patch=4)'
+UNET_FLAGS := $(TINY) --config.network='unet(channels=8, multipliers=(1,), blocks=1)' --config.data.image_size=8
+TRAIN_FLAGS := $(DIT_FLAGS) --config.steps=2 --config.sample_every=0
+SCORE_FLAGS := --count=100 --steps=1
+else
+CHECK_EXTRA := cuda
+# With the platform named, JAX fails where it would fall back to the CPU.
+ON_DEVICE := JAX_PLATFORMS=cuda,cpu ANYSTEP_TEST_PLATFORM=cuda,cpu
+TESTS_FLAGS := -n 6 -k 'not import'
+SCORE_FLAGS := --count=10000
+endif
+SHARING := $(ON_DEVICE) XLA_PYTHON_CLIENT_PREALLOCATE=false
+TIMED = $(ON_DEVICE) $(ANYSTEP) benchmark >> $(CHECK)/benchmark.jsonl
+
+gpu-check: .venv/dev .venv/$(CHECK_EXTRA)
+	mkdir -p $(CHECK)
+	$(MAKE) -j2 --output-sync CHECK=$(CHECK) gpu-check-tests gpu-check-training
+	$(TIMED) --config=tim_b4 --config.repa=none --config.derivative=jvp --config.batch_size=256 $(DIT_FLAGS)
+	$(TIMED) --config=tim_xl2_256 --config.repa=none --config.derivative=jvp --config.batch_size=64 $(DIT_FLAGS)
+	$(TIMED) --config=bridge_folder $(UNET_FLAGS)
+	@echo "The times are in $(CHECK)/benchmark.jsonl, and the pictures in $(CHECK)/tim_fashion/samples."
+
+gpu-check-tests:
+	$(SHARING) $(BIN)/python -m pytest -q $(GPU_TESTS) $(TESTS_FLAGS)
+
+gpu-check-training:
+	$(SHARING) $(ANYSTEP) --config=tim_fashion --workdir=$(CHECK)/tim_fashion $(TRAIN_FLAGS)
+	$(SHARING) $(ANYSTEP) evaluate --workdir=$(CHECK)/tim_fashion $(SCORE_FLAGS)
 
 .venv/base: requirements.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -r requirements.txt
+	touch $@
+
+.venv/cuda .venv/cuda12: .venv/base pyproject.toml
+	$(BIN)/pip install -q -e '.[$(@F)]'
 	touch $@
 
 # The tests compare our ports with PyTorch's. They use nothing of torch-fidelity that needs torchvision.

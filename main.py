@@ -9,6 +9,7 @@
   import       --config=FILE --weights=FILE --workdir=DIR      official PyTorch weights
   export       --workdir=DIR --out=DIR           averaged weights as safetensors, with their config
   benchmark    --config=FILE [--steps=1] [--count=N]           speed and memory of training and sampling
+  plan         --config=FILE [--gpus=1] [--count=N] [--out=DIR]   what it needs on H100s, with none at hand
   compare      --workdirs=A,B,C --out=DIR        one table and one plot over runs
   sweep        --config=FILE --sweep=NAME --workdir=DIR [--seeds=0,1]      one of the papers' ablations
   derivatives  --workdir=DIR --out=DIR           the DDE's error and cost against the JVP
@@ -33,6 +34,7 @@ flags.DEFINE_list("workdirs", None, "The runs to compare.")
 flags.DEFINE_string("out", None, "Where to write. For samples, an .npz file or a folder.")
 flags.DEFINE_list("steps", None, "Network calls for each image.")
 flags.DEFINE_integer("count", None, "Images in all; for a bridge's `sample`, for each source.", lower_bound=1)
+flags.DEFINE_integer("gpus", 1, "The H100s to plan for.", lower_bound=1)
 flags.DEFINE_integer("seed", 0, "Of the sampling noise.")
 flags.DEFINE_list("labels", None, "Classes, by number or name.")
 flags.DEFINE_string("prompts", None, "A text file with one prompt on each line.")
@@ -60,6 +62,7 @@ COMMANDS = {
     "import": ("import_weights", "config weights workdir", ""),
     "export": ("export", "workdir out", ""),
     "benchmark": ("benchmark", "config", "steps count"),
+    "plan": ("plan", "config", "gpus count out"),
     "compare": ("compare", "workdirs out", ""),
     "sweep": ("sweep", "config sweep workdir", "seeds"),
     "derivatives": ("derivatives", "workdir out", "count"),
@@ -109,7 +112,7 @@ def main(argv: list[str]) -> int:
         options["overrides"] = overrides
     from common import runtime
 
-    runtime.configure_process()
+    runtime.configure_process(cpu_only=command == "plan")
     if FLAGS.coordinator:
         runtime.join_hosts(FLAGS.coordinator, FLAGS.process_count, FLAGS.process_index)
     runtime.log_plainly()

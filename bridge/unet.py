@@ -13,10 +13,8 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from common.arrays import fold_rows, uniform_rows
-from common.compiler import materialised
-from common.convolution import convolve
 from common.errors import require
-from common.layers import GroupNorm, Linear, TimeEmbedder, attention, zeros
+from common.layers import Conv, GroupNorm, Linear, TimeEmbedder, attention, feature_map, zeros
 from common.remat import Remat, block_call
 
 fan_in = nnx.initializers.variance_scaling(1 / 3, "fan_in", "uniform")  # PyTorch's default, which ADM trains with
@@ -44,18 +42,6 @@ class Size:
         return 2 ** (len(self.multipliers) - 1)
 
 
-class Conv(nnx.Module):
-    """3 × 3, keeping the size."""
-
-    def __init__(self, inputs: int, outputs: int, dtype: DTypeLike, rngs: nnx.Rngs, init: nnx.Initializer = fan_in):
-        self.dtype = dtype
-        self.kernel = nnx.Param(init(rngs.params(), (3, 3, inputs, outputs), jnp.float32))
-        self.bias = nnx.Param(jnp.zeros(outputs))
-
-    def __call__(self, x: Array) -> Array:
-        return convolve(x, self.kernel[...], self.dtype) + self.bias[...]
-
-
 def _halve(x: Array) -> Array:
     return (x[:, ::2, ::2] + x[:, ::2, 1::2] + x[:, 1::2, ::2] + x[:, 1::2, 1::2]) / 4
 
@@ -75,33 +61,36 @@ class Residual(nnx.Module):
         dtype: DTypeLike,
         rngs: nnx.Rngs,
     ):
-        self.resample = resample
-        self.in_norm, self.in_conv = GroupNorm(inputs, size.groups), Conv(inputs, outputs, dtype, rngs)
-        self.modulation = Linear(4 * size.channels, 2 * outputs, rngs=rngs, init=fan_in)
-        self.out_norm, self.out_conv = GroupNorm(outputs, size.groups), Conv(outputs, outputs, dtype, rngs, zeros)
-        self.skip = Linear(inputs, outputs, rngs=rngs, dtype=dtype, init=fan_in) if inputs != outputs else None
+        self.resample, self.dtype = resample, dtype
+        conv = partial(Conv, rngs=rngs, dtype=dtype, init=fan_in)
+        linear = partial(Linear, rngs=rngs, dtype=dtype, init=fan_in)
+        self.in_norm, self.in_conv = GroupNorm(inputs, size.groups, dtype), conv(inputs, outputs)
+        self.modulation = linear(4 * size.channels, 2 * outputs, per_image=True)
+        self.out_norm, self.out_conv = GroupNorm(outputs, size.groups, dtype), conv(outputs, outputs, init=zeros)
+        self.skip = linear(inputs, outputs) if inputs != outputs else None
 
     def __call__(self, x: Array, embedding: Array, keys: Array | None, dropout: float) -> Array:
         h = jax.nn.silu(self.in_norm(x))
         if self.resample:
             h, x = self.resample(h), self.resample(x)
-        scale, shift = materialised(jnp.split(self.modulation(jax.nn.silu(embedding))[:, None, None], 2, -1))
-        h = jax.nn.silu(self.out_norm(self.in_conv(h)) * (1 + scale) + shift)
+        scale, shift = jnp.split(self.modulation(jax.nn.silu(embedding))[:, None, None], 2, -1)
+        h = jax.nn.silu(self.out_norm.after(self.in_conv, h, scale, shift))
         if keys is not None and dropout:
             h = jnp.where(uniform_rows(keys, h.shape[1:]) < dropout, 0, h / (1 - dropout))
-        return (x if self.skip is None else self.skip(x)) + self.out_conv(h)
+        return feature_map((x if self.skip is None else self.skip(x)) + self.out_conv(h), self.dtype)
 
 
 class SelfAttention(nnx.Module):
     def __init__(self, channels: int, size: Size, dtype: DTypeLike, rngs: nnx.Rngs):
         self.head_width, self.dtype = math.gcd(channels, size.head_width), dtype
-        self.norm = GroupNorm(channels, size.groups)
+        self.norm = GroupNorm(channels, size.groups, dtype)
         self.qkv = Linear(channels, 3 * channels, rngs=rngs, dtype=dtype, init=fan_in)
         self.out = Linear(channels, channels, rngs=rngs, dtype=dtype, init=zeros)
 
     def __call__(self, x: Array) -> Array:
         qkv = self.qkv(self.norm(x)).reshape(len(x), x.shape[1] * x.shape[2], 3, -1, self.head_width)
-        return x + self.out(attention(qkv[:, :, 0], qkv[:, :, 1], qkv[:, :, 2], self.dtype).reshape(x.shape))
+        q, k, v = jnp.unstack(qkv, axis=2)
+        return feature_map(x + self.out(attention(q, k, v, self.dtype).reshape(x.shape)), self.dtype)
 
 
 class Stage(nnx.Module):
@@ -135,7 +124,7 @@ class UNet(nnx.Module):
         remat: Remat = False,
         rngs: nnx.Rngs,
     ):
-        self.dropout, self.remat = dropout, remat
+        self.dropout, self.dtype, self.remat = dropout, dtype, remat
         residual = partial(Residual, size=size, dtype=dtype, rngs=rngs)
         embedder = partial(TimeEmbedder, size.channels, 4 * size.channels, rngs=rngs, init=fan_in)
         levels = [(level, size.channels * multiplier) for level, multiplier in enumerate(size.multipliers)]
@@ -145,7 +134,7 @@ class UNet(nnx.Module):
 
         self.time, self.interval = embedder(), embedder() if has_interval else None
         skips = [levels[0][1]]
-        self.stem = Conv(in_channels, skips[0], jnp.float32, rngs)
+        self.stem = Conv(in_channels, skips[0], rngs=rngs, dtype=jnp.float32, init=fan_in)
         self.down = nnx.List[Stage]()
         for level, width in levels:
             for _ in range(size.blocks):
@@ -160,8 +149,8 @@ class UNet(nnx.Module):
             upsample = residual(width, width, _double) if level and block == size.blocks else None
             self.up.append(Stage(residual(previous + skips.pop(), width), attend(level, width), upsample))
             previous = width
-        self.head_norm = GroupNorm(previous, size.groups)
-        self.head = Conv(previous, out_channels, jnp.float32, rngs, zeros)
+        self.head_norm = GroupNorm(previous, size.groups, dtype)
+        self.head = Conv(previous, out_channels, rngs=rngs, dtype=jnp.float32, init=zeros)
 
     def __call__(self, x: Array, t: Array, r: Array, keys: Array | None = None) -> Array:
         embedding = self.time(t) + (0 if self.interval is None else self.interval(t - r))
@@ -171,7 +160,7 @@ class UNet(nnx.Module):
             call = block_call(Stage.__call__, self.remat, static=4)
             return call(stage, x, embedding, _fold(keys, next(numbers)), self.dropout)
 
-        skips = [self.stem(x)]
+        skips = [feature_map(self.stem(x), self.dtype)]
         for stage in self.down:
             skips.append(run(stage, skips[-1]))
         x = run(self.middle, skips[-1])

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from etils import epath
 
 from commands import setup
-from common import compiler, outputs, timing
+from common import outputs, timing
 from common.arrays import row_keys
+from common.backend import compiler
 from common.config import PRECISIONS, override
 from common.errors import require
 from common.evaluation.plots import line_plot

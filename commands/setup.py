@@ -1,7 +1,7 @@
 """From names on the command line to configs, pipelines and models."""
 
 import importlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +30,15 @@ def package(config: ConfigDict, module: str) -> Any:
 
 def build(run: Run) -> "Pipeline":
     return package(run.config, "pipeline").build(run)
+
+
+def check_sizes(run: Run, pipeline: "Pipeline", buckets: Iterable[tuple[int, int]]) -> None:
+    for height, width in (run.data.height, run.data.width), *buckets:
+        require(
+            height % pipeline.stride == width % pipeline.stride == 0,
+            f"The network's stride, {pipeline.stride}, does not divide the images' {height}x{width}. "
+            "Change --config.data.image_size or --config.network.",
+        )
 
 
 def open_model(workdir: str, overrides: Mapping[str, Any]) -> Any:

@@ -64,12 +64,7 @@ def train(config: ConfigDict, folder: epath.Path) -> int:
 
 
 def _check_data(run: Run, pipeline: Pipeline, dataset: Dataset) -> None:
-    for height, width in (run.data.height, run.data.width), *dataset.indices_by_shape():
-        require(
-            height % pipeline.stride == width % pipeline.stride == 0,
-            f"The network's stride, {pipeline.stride}, does not divide the images' {height}x{width}. "
-            "Change --config.data.image_size or --config.network.",
-        )
+    setup.check_sizes(run, pipeline, dataset.indices_by_shape())
     for field, stored in dataset.encoders.items():
         message = f"{run.config.data.source} was prepared with {field} {stored}. Set --config.{field} to that."
         require(setup.encoders(run).get(field) == stored, message)

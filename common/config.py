@@ -110,5 +110,6 @@ def _check(fields: Mapping[str, Any]) -> None:
     require(fields["seed"] < 2**32, "Config field seed must be below 2**32.")
     if fields["remat"] not in (False, "elementwise", True):
         raise unknown("remat", str(fields["remat"]), ("False", "elementwise", "True"))
-    if fields["precision"] not in PRECISIONS:
-        raise unknown("precision", fields["precision"], PRECISIONS)
+    for name in fields.keys() & {"precision", "autoencoder_precision"}:
+        if fields[name] not in PRECISIONS:
+            raise unknown(name, fields[name], PRECISIONS)

@@ -1,23 +1,31 @@
-"""Layers that the networks share. Weights are float32; `dtype` is what the matmuls read."""
+"""Layers that the networks share. Weights and results are float32; `dtype` is the precision of the work between."""
 
+import functools
 import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
-from common.compiler import materialised, on_cpu
-from common.matmul import matmul
-
-SCORES_PER_HEAD = 2**22  # attention holds at most this much of a token × token matrix
+from common.backend import arithmetic
+from common.backend.arithmetic import feature_map as feature_map
+from common.backend.arithmetic import operand as operand
+from common.backend.arithmetic import stream as stream
+from common.backend.attention import attention as attention
+from common.backend.compiler import materialised
+from common.backend.norms import group_norm
+from common.backend.norms import standardise as standardise
 
 xavier = nnx.initializers.xavier_uniform()
 zeros = nnx.initializers.zeros_init()
 
 
 class Linear(nnx.Module):
+    """`per_image` marks a layer that sees one vector for each image, and not one for each token or pixel."""
+
     def __init__(
         self,
         inputs: int,
@@ -27,14 +35,36 @@ class Linear(nnx.Module):
         dtype: DTypeLike = jnp.float32,
         init: nnx.Initializer = xavier,
         bias: bool = True,
+        per_image: bool = False,
     ):
-        self.dtype = dtype
+        self.dtype, self.per_image = dtype, per_image
         self.kernel = nnx.Param(init(rngs.params(), (inputs, outputs), jnp.float32))
         self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
 
+    @property
+    def kernel_dtype(self) -> DTypeLike:
+        return arithmetic.delicate_dtype(self.dtype) if self.per_image else self.dtype
+
+    def __call__(self, x: Array, offset: ArrayLike = 0.0) -> Array:
+        """`offset` is a second bias, which may differ between images."""
+        bias = offset if self.bias is None else offset + self.bias[...]
+        return arithmetic.add_bias(arithmetic.matmul(x, self.kernel[...], self.kernel_dtype), bias)
+
+
+class Conv(nnx.Module):
+    """3 × 3, keeping the size."""
+
+    def __init__(self, inputs: int, outputs: int, *, rngs: nnx.Rngs, dtype: DTypeLike, init: nnx.Initializer):
+        self.dtype = dtype
+        self.kernel = nnx.Param(init(rngs.params(), (3, 3, inputs, outputs), jnp.float32))
+        self.bias = nnx.Param(jnp.zeros(outputs))
+
+    @property
+    def kernel_dtype(self) -> DTypeLike:
+        return arithmetic.operand_dtype(self.dtype)
+
     def __call__(self, x: Array) -> Array:
-        y = matmul(x, self.kernel[...], self.dtype)
-        return y if self.bias is None else y + self.bias[...].astype(y.dtype)
+        return arithmetic.add_bias(arithmetic.convolve(x, self.kernel[...], self.dtype), self.bias[...])
 
 
 class SwiGLU(nnx.Module):
@@ -47,12 +77,14 @@ class SwiGLU(nnx.Module):
         rngs: nnx.Rngs,
         dtype: DTypeLike = jnp.float32,
         out_init: nnx.Initializer = xavier,
+        per_image: bool = False,
     ):
-        self.gate = Linear(inputs, hidden, rngs=rngs, dtype=dtype)
-        self.value = Linear(inputs, hidden, rngs=rngs, dtype=dtype)
-        self.out = Linear(hidden, outputs, rngs=rngs, dtype=dtype, init=out_init)
+        linear = functools.partial(Linear, rngs=rngs, dtype=dtype, per_image=per_image)
+        self.gate, self.value = linear(inputs, hidden), linear(inputs, hidden)
+        self.out = linear(hidden, outputs, init=out_init)
 
     def __call__(self, x: Array) -> Array:
+        x = operand(x, self.gate.kernel_dtype)
         return self.out(jax.nn.silu(self.gate(x)) * self.value(x))
 
 
@@ -67,36 +99,35 @@ class TimeEmbedder(nnx.Module):
 
 
 class LayerNorm(nnx.Module):
-    def __init__(self, width: int):
+    def __init__(self, width: int, dtype: DTypeLike = jnp.float32):
+        self.dtype = dtype
         self.scale = nnx.Param(jnp.ones(width))
         self.bias = nnx.Param(jnp.zeros(width))
 
     def __call__(self, x: Array) -> Array:
-        return standardise(x, 1e-5) * self.scale[...] + self.bias[...]
+        return standardise(materialised(x), self.dtype, 1e-5) * self.scale[...] + self.bias[...]
 
 
 class GroupNorm(nnx.Module):
-    def __init__(self, channels: int, groups: int, epsilon: float = 1e-5):
-        self.groups, self.epsilon = math.gcd(channels, groups), epsilon
+    def __init__(self, channels: int, groups: int, dtype: DTypeLike = jnp.float32, epsilon: float = 1e-5):
+        self.groups, self.dtype, self.epsilon = math.gcd(channels, groups), dtype, epsilon
         self.scale = nnx.Param(jnp.ones(channels))
         self.bias = nnx.Param(jnp.zeros(channels))
 
     def __call__(self, x: Array) -> Array:
-        def group_mean(values: Array) -> Array:
-            """Over pixels first, so that the large array keeps its layout."""
-            means = values.mean((1, 2), jnp.float32).reshape(len(x), self.groups, -1).mean(-1)
-            return jnp.repeat(means, x.shape[-1] // self.groups, -1)[:, None, None]
+        return group_norm(x, 0.0, self.scale[...], self.bias[...], self.groups, self.dtype, self.epsilon)
 
-        centred = x - materialised(group_mean(x))
-        gain = materialised(jax.lax.rsqrt(group_mean(centred**2) + self.epsilon) * self.scale[...])
-        return centred * gain + self.bias[...]
+    def after(self, conv: Conv, x: Array, scale: Array, shift: Array) -> Array:
+        """norm(conv(x)) · (1 + scale) + shift, with those two [B, 1, 1, C]."""
+        y = arithmetic.convolve(x, conv.kernel[...], conv.dtype)
+        scale, shift = self.scale[...] * (1 + scale), self.bias[...] * (1 + scale) + shift
+        return group_norm(y, conv.bias[...], scale, shift, self.groups, self.dtype, self.epsilon)
 
 
-def standardise(x: Array, epsilon: float = 1e-6) -> Array:
-    """Layer normalisation with no parameters, in float32."""
-    x = x.astype(jnp.float32)
-    x = x - x.mean(-1, keepdims=True)
-    return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + epsilon)
+def rotate(x: Array, angles: np.ndarray) -> Array:
+    """Turns each pair of neighbouring channels of x [B, tokens, heads, D] by `angles` [tokens, D]."""
+    cos, sin = (f(angles)[:, None].astype(np.float32) for f in (np.cos, np.sin))
+    return x * cos + arithmetic.swap_pairs(x) * (sin * np.resize(np.array([-1, 1], np.float32), x.shape[-1]))
 
 
 def sinusoids(t: Array, width: int) -> Array:
@@ -104,21 +135,3 @@ def sinusoids(t: Array, width: int) -> Array:
     frequencies = jnp.exp(-math.log(10_000) * jnp.arange(width // 2) / (width // 2))
     angles = t[:, None] * frequencies
     return jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], -1)
-
-
-def attention(q: Array, k: Array, v: Array, dtype: DTypeLike = jnp.float32, mask: Array | None = None) -> Array:
-    """q [B, N, heads, D] attends to k, v [B, M, heads, D] where `mask` [B, M] is true."""
-    if on_cpu():
-        dtype = jnp.float32  # its batched bfloat16 products are slower
-    q, k, v = (x.astype(dtype).swapaxes(1, 2) for x in (q * q.shape[-1] ** -0.5, k, v))
-
-    def attend(queries: Array) -> Array:
-        scores = jnp.einsum("bh...d,bhmd->bh...m", queries, k).astype(jnp.float32)
-        if mask is not None:
-            scores = jnp.where(mask.reshape(len(mask), *[1] * (scores.ndim - 2), -1), scores, -1e30)
-        return jnp.einsum("bh...m,bhmd->bh...d", jax.nn.softmax(scores).astype(dtype), v)
-
-    chunk = max(1, SCORES_PER_HEAD // k.shape[2])
-    if q.shape[2] <= chunk:
-        return attend(q).swapaxes(1, 2)
-    return jax.lax.map(jax.checkpoint(attend), jnp.moveaxis(q, 2, 0), batch_size=chunk).swapaxes(0, 1)

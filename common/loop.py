@@ -84,7 +84,7 @@ def _run_steps(
     signals: list[int],
 ) -> bool:
     config, trainer, layout = job.run.config, job.trainer, job.trainer.layout
-    start, model = int(state.step), Model(job.run, trainer.pipeline, {}, 0)
+    start, model = int(state.step), Model(job.run, trainer.pipeline, {}, 0, layout)
     batches = _prefetched(job, start)
     state, frozen, unread, meter = layout.enter(state), None, [], _Meter()
 
@@ -97,11 +97,11 @@ def _run_steps(
                 batch, rows = next(batches)
             if frozen is None:
                 frozen = layout.enter(put(load_all(trainer.pipeline.frozen_for_training(batch)), layout.replicated))
-                trainer.executable(state, frozen, batch)
+                trainer.executable(step - 1, state, frozen, batch)
                 meter = _Meter()
                 bar.unpause()
             _profile(config.profile_step, config.steps, step, workdir, state)
-            state, metrics = trainer.step(state, frozen, batch)
+            state, metrics = trainer.step(step - 1, state, frozen, batch)
             unread.append((metrics, step))
             meter.images += rows
             bar.update()

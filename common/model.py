@@ -12,15 +12,18 @@ import jax
 import numpy as np
 from absl import logging
 from etils import epath
+from jax.sharding import PartitionSpec as P
 
-from common import allocator, compiler, exports, runtime
+from common import exports, runtime
 from common.arrays import padded_indices, row_keys
+from common.backend import allocator, compiler
+from common.backend.selection import on_cpu
 from common.choices import parse
 from common.config import override
 from common.data import Batch
 from common.errors import require
 from common.modules import Params
-from common.parallel import mesh, put
+from common.parallel import Layout, mesh, put
 from common.pipeline import Knobs, Pipeline, Sampling, load_all
 from common.workdir import RELOCATABLE, RESUMABLE, Run, locate, read_run
 
@@ -34,9 +37,9 @@ Self = TypeVar("Self", bound="Model")
 
 
 class Model:
-    def __init__(self, run: Run, pipeline: Pipeline, params: Params, step: int):
+    def __init__(self, run: Run, pipeline: Pipeline, params: Params, step: int, layout: Layout | None = None):
         self.run, self.pipeline, self.params, self.step = run, pipeline, params, step
-        self._layout = mesh()
+        self._layout = Layout(layout.mesh) if layout else mesh()
         self._compiled = functools.cache(self._compile)
         self._frozen = functools.cache(lambda: put(load_all(pipeline.frozen_for_sampling), self._layout.replicated))
         self._cast: tuple[Params, Params] = {}, {}  # some weights, and their copy as the layers read it
@@ -44,6 +47,7 @@ class Model:
     @classmethod
     def load(cls: type[Self], workdir: epath.PathLike, build: Callable[[Run], Pipeline], **overrides: Any) -> Self:
         runtime.enable_compilation_cache()
+        runtime.skip_idle_plugins()
         folder = locate(workdir)
         stored = read_run(folder)
         run = Run(override(stored.config, overrides), stored.data)
@@ -130,18 +134,23 @@ class Model:
                 first += len(chunk)
 
     def _batch_size(self, size: tuple[int, int]) -> int:
-        pixels = PIXELS_PER_BATCH["cpu" if compiler.on_cpu() else "accelerator"]
+        pixels = PIXELS_PER_BATCH["cpu" if on_cpu() else "accelerator"]
         return self._layout.mesh.size * min(_power_of_two(pixels / math.prod(size)), LARGEST_BATCH)
 
     def _compile(self, sampler: str | None, size: tuple[int, int]) -> Any:
-        sampling = self.sampling(sampler, size)
         allocator.make_room()
+        return jitted_sampling(self.sampling(sampler, size), self._layout)
 
-        def generate(params: Params, frozen: Any, rows: Batch, indices: Any, seed: Any, knobs: Knobs) -> jax.Array:
-            keys = row_keys(jax.random.key(seed), indices)
-            return sampling.generate(self._layout.whole(params), frozen, rows, keys, knobs)
 
-        return compiler.jit(generate, out_shardings=self._layout.replicated)
+def jitted_sampling(sampling: Sampling, layout: Layout) -> Any:
+    """(weights, frozen, rows, their indices, seed, knobs) → images, with the rows split over the devices."""
+
+    def generate(params: Params, frozen: Any, rows: Batch, indices: Any, seed: Any, knobs: Knobs) -> jax.Array:
+        return sampling.generate(params, frozen, rows, row_keys(jax.random.key(seed), indices), knobs)
+
+    split = layout.by_row.spec
+    on_each = layout.on_each_device(generate, (P(), P(), split, split, P(), P()), split)
+    return compiler.jit(on_each, out_shardings=layout.replicated)
 
 
 def _fetched(batch: Batch, count: int, padded: jax.Array) -> Batch:

@@ -6,7 +6,8 @@ from typing import Any, Generic, TypeVar
 import jax
 from flax import nnx
 
-from common.layers import Linear
+from common.backend.selection import on_cpu
+from common.layers import Conv, Linear
 
 Params = dict[str, Any]  # "blocks.0.mlp.out.kernel" → array
 Module = TypeVar("Module", bound=nnx.Module)
@@ -39,7 +40,11 @@ class Blueprint(Generic[Module]):
         return nnx.merge(self._graph, nnx.from_flat_state(state))
 
     def as_read(self, params: Params) -> Params:
-        """Linear kernels in the precision that their layers read, so that no call has to convert them."""
+        """Kernels in the precision that their layers read, so that they are converted once for all calls."""
         layers = {_name((*path, "kernel")): layer for path, layer in nnx.iter_modules(self.abstract)}
-        dtypes = {name: layer.dtype for name, layer in layers.items() if isinstance(layer, Linear)}
+        dtypes = {name: layer.kernel_dtype for name, layer in layers.items() if isinstance(layer, Linear | Conv)}
         return {name: value.astype(dtypes.get(name, value.dtype)) for name, value in params.items()}
+
+    def as_trained(self, params: Params) -> Params:
+        """The same, unless the gradients would then be rounded where they need not be."""
+        return params if on_cpu() else self.as_read(params)

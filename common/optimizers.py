@@ -1,16 +1,14 @@
 """Optimisers, learning-rate schedules and the EMA's warm-up."""
 
 from collections.abc import Callable
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 from ml_collections import ConfigDict
 
 from common.choices import choose
-from common.modules import Params
+from common.muon import scale_by_muon
 
 
 def adamw(b1: float = 0.9, b2: float = 0.95, eps: float = 1e-6, decay: float = 0.01) -> optax.GradientTransformation:
@@ -23,22 +21,11 @@ def radam(b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> optax.Gradie
 
 def muon(momentum: float = 0.95, decay: float = 0.01) -> optax.GradientTransformation:
     """Muon for the hidden matrices and AdamW for the rest, with updates of the same size so that one rate serves."""
-
-    def matrices(params: Params) -> Any:
-        def axes(path: Any, value: Array) -> Any:
-            inputs = tuple(range(value.ndim - 1))
-            return optax.contrib.MuonDimensionNumbers(inputs, -1) if _is_hidden(path[-1].key) else None
-
-        return jax.tree.map_with_path(axes, params)
-
-    return optax.contrib.muon(
-        1.0,
-        beta=momentum,
-        weight_decay=decay,
-        adam_b2=0.95,
-        adam_weight_decay=decay,
-        muon_weight_dimension_numbers=matrices,
-        consistent_rms=0.2,
+    # The identity keeps the places of the states in a checkpoint.
+    hidden = optax.chain(scale_by_muon(momentum), optax.identity(), optax.add_decayed_weights(decay), optax.scale(-1))
+    return optax.partition(
+        {"muon": hidden, "adam": optax.nadamw(1.0, b2=0.95, weight_decay=decay)},
+        lambda params: {name: "muon" if _is_hidden(name) else "adam" for name in params},
     )
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,10 @@ from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from common import compiler
+from common import topology
+from common.backend import compiler
 from common.errors import require
+from common.modules import Params
 
 AXES = ("data", "fsdp")
 OUT_OF_MEMORY = (
@@ -28,6 +30,7 @@ class Layout:
     """Rows are split over every device. Weights, optimiser state and EMA are split over the fsdp axis."""
 
     mesh: Mesh
+    axes: ClassVar[tuple[str, ...]] = AXES
 
     @property
     def replicated(self) -> NamedSharding:
@@ -37,17 +40,18 @@ class Layout:
     def by_row(self) -> NamedSharding:
         return NamedSharding(self.mesh, P(AXES))
 
-    def shardings(self, tree: Any) -> Any:
+    def specs(self, tree: Any) -> Any:
         """Each array is split along its longest axis that fsdp divides."""
 
-        def sharding(array: Any) -> NamedSharding:
+        def spec(array: Any) -> P:
             shards = self.mesh.shape["fsdp"]
             sides = [side * (side % shards == 0) for side in array.shape]
-            if shards == 1 or not any(sides):
-                return self.replicated
-            return NamedSharding(self.mesh, P(*[None] * int(np.argmax(sides)), "fsdp"))
+            return P(*[None] * int(np.argmax(sides)), "fsdp") if shards > 1 and any(sides) else P()
 
-        return jax.tree.map(sharding, tree)
+        return jax.tree.map(spec, tree)
+
+    def shardings(self, tree: Any) -> Any:
+        return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), self.specs(tree))
 
     def put_batch(self, local_rows: Any) -> Any:
         return jax.tree.map(lambda x: jax.make_array_from_process_local_data(self.by_row, x), local_rows)
@@ -63,21 +67,48 @@ class Layout:
     def leave(self, tree: Any) -> Any:
         return tree
 
-    # The rest is called inside the step.
+    def on_each_device(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+        """`function` sees one device's part of each array, and nothing travels but what it sends."""
+        return jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+    # The rest is called on each device.
 
     def row_indices(self, count: int) -> jax.Array:
-        return jax.lax.with_sharding_constraint(jnp.arange(count), self.by_row)
+        """Where this device's `count` rows are in the batch, of which each host reads one slice."""
+        ranks = np.argsort(np.argsort([device.process_index for device in self.mesh.devices.flat], kind="stable"))
+        return jnp.asarray(ranks)[jax.lax.axis_index(self.axes)] * count + jnp.arange(count)
 
-    def whole(self, params: Any) -> Any:
-        """Gathers weights for use. Left alone, XLA may move the activations instead."""
-        return jax.lax.with_sharding_constraint(params, self.replicated)
+    def gathered(self, shards: Params, specs: dict[str, P]) -> Params:
+        def gather(x: jax.Array, spec: P) -> jax.Array:
+            return jax.lax.all_gather(x, "fsdp", axis=len(spec) - 1, tiled=True) if spec else x
 
-    def mean_over_devices(self, tree: Any) -> Any:
-        return tree  # under jit, a mean over rows already spans them
+        return jax.tree.map(gather, shards, specs)
+
+    def mean(self, tree: Any, specs: Any) -> Any:
+        """Over the devices, in float32. Arrays travel in their own type, and each device gets only its shard."""
+
+        def mean(x: jax.Array, spec: P) -> jax.Array:
+            x = compiler.row_major(x)
+            if spec:
+                x = jax.lax.psum_scatter(x, "fsdp", scatter_dimension=len(spec) - 1, tiled=True)
+            return jax.lax.psum(x, "data" if spec else self.axes).astype(jnp.float32) / self.mesh.size
+
+        return jax.tree.map(mean, tree, specs)
+
+    def norm(self, shards: Params, specs: dict[str, P]) -> jax.Array:
+        """Of all the arrays together."""
+        parts = []
+        for name, x in shards.items():
+            squares = x * x / (1 if specs[name] else self.mesh.shape["fsdp"])  # a copy counts once in all
+            parts.append((squares.sum(-1) if x.ndim > 1 else squares).ravel())
+        total = compiler.total(parts)
+        return jnp.sqrt(jax.lax.psum(total, "fsdp") if self.mesh.shape["fsdp"] > 1 else total)
 
 
 class PmapLayout(Layout):
     """Every device runs the step on its own rows and a whole copy of the state."""
+
+    axes = ("devices",)
 
     def put_batch(self, local_rows: Any) -> Any:
         by_device = NamedSharding(self._local_mesh, P("devices"))
@@ -93,14 +124,11 @@ class PmapLayout(Layout):
     def leave(self, tree: Any) -> Any:
         return _rewrapped(tree, self.replicated)
 
+    def on_each_device(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+        return function
+
     def row_indices(self, count: int) -> jax.Array:
-        return jax.lax.axis_index("devices") * count + jnp.arange(count)
-
-    def whole(self, params: Any) -> Any:
-        return params
-
-    def mean_over_devices(self, tree: Any) -> Any:
-        return jax.lax.pmean(tree, "devices")
+        return jax.lax.axis_index(self.axes) * count + jnp.arange(count)
 
     @functools.cached_property
     def _local_mesh(self) -> Mesh:
@@ -117,12 +145,7 @@ def _rewrapped(tree: Any, sharding: NamedSharding) -> Any:
 
 
 def _mesh(fsdp: int) -> Mesh:
-    count = jax.device_count()
-    message = f"fsdp={fsdp} does not divide the {count} devices. Change --config.parallel."
-    require(fsdp > 0 and count % fsdp == 0, message)
-    # In process order, so that each host's rows are one slice of the batch.
-    devices = sorted(jax.devices(), key=lambda device: device.process_index)
-    return Mesh(np.array(devices).reshape(-1, fsdp), AXES, axis_types=(AxisType.Auto,) * 2)
+    return Mesh(topology.arranged(fsdp), AXES, axis_types=(AxisType.Auto,) * 2)
 
 
 def mesh(fsdp: int = 1) -> Layout:

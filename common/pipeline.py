@@ -21,6 +21,7 @@ class Context(NamedTuple):
     step: Array
     ema: Params
     frozen: dict[str, Any]
+    since: int = 0  # the last of the pipeline's milestones that `step` has reached
 
 
 class Knobs(NamedTuple):
@@ -44,9 +45,10 @@ class Pipeline:
     sampling: Callable[[str, tuple[int, int]], Sampling]  # for a sampler's name and an image size
     stride: int  # divides every image side
     period: int = 1  # divides every device's microbatch
+    milestones: tuple[int, ...] = ()  # steps where the loss is compiled anew, since a branch would make the host wait
     frozen_for_training: Callable[[Batch], dict[str, Frozen]] = lambda batch: {}
     frozen_for_sampling: dict[str, Frozen] = dataclasses.field(default_factory=dict)
-    encoded_shapes: dict[str, Any] = dataclasses.field(default_factory=dict)  # what `prepare` adds to an example
+    encoded_shapes: Callable[[tuple[int, int]], Batch] = lambda size: {}  # what `prepare` adds to an image of a size
     on_host: Callable[[Batch], Batch] = lambda batch: batch  # what cannot be compiled: captions → features
     inherit: Callable[[Params, DataSpec], Params] = lambda params, data: params  # another run's weights, made to fit
 

@@ -6,13 +6,15 @@ from typing import Any
 
 import jax
 
-from common.matmul import PRODUCT
+from common.backend.attention import ATTENDED
+from common.backend.cpu_matmul import PRODUCT
 
 Remat = bool | str  # nothing, "elementwise" or everything
 
 
 def _is_product(primitive: Any, *operands: Any, **settings: Any) -> bool:
-    return primitive in (PRODUCT, jax.lax.dot_general_p, jax.lax.conv_general_dilated_p)
+    products = PRODUCT, jax.lax.dot_general_p, jax.lax.conv_general_dilated_p
+    return primitive in products or settings.get("name") == ATTENDED
 
 
 @functools.cache

@@ -1,7 +1,9 @@
 """Process-wide settings: the compilation cache, the allocator, the log and many hosts."""
 
+import importlib.metadata
 import importlib.util
 import logging
+import os
 import sys
 from pathlib import Path
 
@@ -9,9 +11,11 @@ import absl.logging
 import jax
 import tqdm
 
-from common import allocator
+from common.backend import allocator
 from common.cache import cache_dir
 from common.errors import UserError, require
+
+NVIDIA_DEVICES = ("/dev/nvidia0", "/dev/nvidiactl", "/dev/dxg")  # the last is WSL's
 
 
 def enable_compilation_cache() -> None:
@@ -20,12 +24,30 @@ def enable_compilation_cache() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
-def configure_process() -> None:
+def configure_process(cpu_only: bool = False) -> None:
     """For the command line, which owns its process."""
     enable_compilation_cache()
-    # Asking JAX for its backend would start it too soon.
-    if not any(map(importlib.util.find_spec, ("jax_plugins", "libtpu"))):
+    if cpu_only:
+        jax.config.update("jax_platforms", "cpu")
+    if not _may_have_accelerator():
+        skip_idle_plugins()
         allocator.keep_freed_memory()
+
+
+def skip_idle_plugins() -> None:
+    """With no GPU, the `plan` extra's CUDA plugin would look for its libraries, and print a traceback."""
+    if not _may_have_accelerator():
+        jax.config.update("jax_platforms", "cpu")
+
+
+def _may_have_accelerator() -> bool:
+    """Asking JAX for its backend would start it too soon."""
+    if asked := jax.config.values["jax_platforms"]:
+        return asked != "cpu"
+    plugins = {entry.value for entry in importlib.metadata.entry_points(group="jax_plugins")}
+    if not any(map(os.path.exists, NVIDIA_DEVICES)):
+        plugins = {name for name in plugins if "xla_cuda" not in name}
+    return bool(plugins or importlib.util.find_spec("libtpu"))
 
 
 def log_plainly() -> None:

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
-from common.compiler import on_cpu
-from common.matmul import matmul
+from common.backend.arithmetic import matmul
 
 
 def seconds(call: Callable[[], Any]) -> float:
@@ -30,6 +29,6 @@ def typical_seconds(call: Callable[[], Any], budget: float = 2.0) -> float:
 
 def matmul_rate(dtype: Any) -> float:
     """One device's FLOP/s on a large square product."""
-    side = 2048 if on_cpu() else 8192
-    x, product = jnp.ones((side, side), dtype), jax.jit(lambda a, b: matmul(a, b, dtype))
+    side = 2048 if jax.default_backend() == "cpu" else 8192
+    x, product = jnp.ones((side, side), dtype), jax.jit(lambda a, b: matmul(a, b, dtype).astype(dtype))
     return 2 * side**3 / typical_seconds(lambda: product(x, x), budget=0.5)

@@ -23,7 +23,7 @@ WEIGHTS = "weights.safetensors"  # an export or an import has this in place of c
 RESUMABLE = frozenset(
     "steps learning_rate schedule precision parallel accumulate remat data.workers log_every checkpoint_every "
     "keep_checkpoints profile_step sample_every sample_steps sampler guidance guidance_interval evaluate_every "
-    "evaluate_steps evaluate_count evaluate_split features".split()
+    "evaluate_steps evaluate_count evaluate_split features autoencoder_precision".split()
 )
 # What a trained model may also be given, since it names files that can move.
 RELOCATABLE = frozenset("autoencoder text_encoder repa".split())
@@ -71,6 +71,8 @@ def read_run(workdir: epath.PathLike) -> Run:
         raise UserError(f"{path} is damaged or was not written by anystep. Check the path.") from None
     message = f"{workdir} has format version {version}, and this anystep reads up to {FORMAT_VERSION}. Upgrade anystep."
     require(version <= FORMAT_VERSION, message)
+    if "autoencoder" in stored["config"]:
+        stored["config"].setdefault("autoencoder_precision", "float32")  # the first releases did not store it
     return Run(ConfigDict(stored["config"], type_safe=False), DataSpec(**stored["data"]))
 
 

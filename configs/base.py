@@ -70,6 +70,7 @@ def tim(**overrides: Any) -> ConfigDict:
         "guidance_interval": (0.0, 1.0),  # in unit time, ends included
         "model_guidance": "none",  # or ema(scale=1.75, start=100000, low=0.3, high=0.8)
         "autoencoder": "none",  # none, sd_vae, dc_ae
+        "autoencoder_precision": "float32",  # bfloat16 is faster on accelerators, and far less exact
         "repa": "none",  # none, dinov2
         "repa_layer": 0,  # 0 is a third of the depth
         "repa_hidden": 2048,

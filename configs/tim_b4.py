@@ -22,7 +22,6 @@ def get_config() -> ConfigDict:
         **base.PAPER_LOSS | {"transport": "tim"},
         steps=100_000,
         batch_size=256,
-        remat="elementwise",
         optimizer="adamw",
         learning_rate=1e-4,
         schedule="constant",

@@ -20,6 +20,24 @@ def float64():
         yield
 
 
+@pytest.fixture
+def accelerator():
+    """The local accelerator's path, or on a CPU a GPU's."""
+    from common.backend import selection
+
+    with selection.using("gpu" if selection.on_cpu() else selection.backend()):
+        yield
+
+
+@pytest.fixture(params=["local", "gpu"])
+def backend(request):
+    """The local device's path, and a GPU's with plain attention."""
+    from common.backend import selection
+
+    with selection.using(selection.backend() if request.param == "local" else "gpu"):
+        yield
+
+
 @pytest.fixture(scope="session")
 def anystep():
     """Runs the command line in this process, and returns its exit status."""

@@ -33,3 +33,8 @@ def tensors(model):
 
 def arrays(model):
     return dict(np.load(_find(f"{model}.npz")))
+
+
+def error(ours, truth):
+    ours, truth = np.asarray(ours, np.float64), np.asarray(truth, np.float64)
+    return np.linalg.norm(ours - truth) / np.linalg.norm(truth)

@@ -271,6 +271,7 @@ TRAIN, SAMPLE = "--config=tim_digits --workdir=NEW", "sample --workdir=RUN --out
         (f"{TRAIN} --config.transport=edm(sigma=1)", "sigma_data"),
         (f"{TRAIN} --config.sampler=heun", "deterministic"),
         (f"{TRAIN} --config.precision=half", "bfloat16"),
+        (f"{TRAIN} --config.autoencoder_precision=half", "autoencoder_precision"),
         (f"{TRAIN} --config.remat=some", "elementwise"),
         (f"{TRAIN} --config.batch_size=33", "--config.batch_size"),
         (f"{TRAIN} --config.parallel=mesh(fsdp=3)", "--config.parallel"),

@@ -1,4 +1,4 @@
-"""Every shipped config and sweep builds, and the papers' lower for accelerators at full size."""
+"""Every shipped config and sweep builds, and the papers' lower for TPUs at full size."""
 
 import json
 import subprocess
@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from commands import benchmark, setup
+from commands import setup, synthetic
 from common.config import override, run_file
 from common.step import Trainer
 from tests import runs
@@ -17,7 +17,7 @@ SWEEPS = {"tim_digits": "derivative transport weighting", "bridge_digits": "gamm
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_config_builds(name):
-    run = benchmark.synthetic_run(setup.read_config(name, {}))
+    run = synthetic.assumed_run(setup.read_config(name, {}))
     pipeline = Trainer(run.config, setup.build(run)).pipeline
     assert pipeline.sampling(run.config.sampler, (run.data.height, run.data.width)).calls(5) == 5
     assert all(side % pipeline.stride == 0 for shape in run.config.data.buckets for side in shape)
@@ -51,23 +51,20 @@ def test_the_bridge_data_sets_are_read_as_distributed(name, tmp_path):
 
 
 LOWER = """
-import json, sys, jax
+import json, os, sys, jax
 jax.config.update("jax_num_cpu_devices", 8)
-jax.default_backend = lambda: "tpu"  # the layers take their accelerator branches
-from commands import benchmark, setup
+os.environ["ANYSTEP_BACKEND"] = "tpu"
+from commands import setup, synthetic
 from common.step import Trainer
 
-run = benchmark.synthetic_run(setup.read_config(sys.argv[1], {"parallel": "mesh(fsdp=8)"}))
+run = synthetic.assumed_run(setup.read_config(sys.argv[1], {"parallel": "mesh(fsdp=8)"}))
 trainer = Trainer(run.config, setup.build(run))
-layout, example = trainer.layout, benchmark.synthetic_batch(run, trainer.pipeline, 1)
-batch = {
-    name: jax.ShapeDtypeStruct((run.config.batch_size, *x.shape[1:]), x.dtype, sharding=layout.by_row)
-    for name, x in example.items()
-}
-frozen = {name: part.shapes for name, part in trainer.pipeline.frozen_for_training(batch).items()}
-frozen = jax.tree.map(lambda x: x.update(sharding=layout.replicated), frozen)
-exported = jax.export.export(trainer.jitted, platforms=("tpu", "cuda"))(trainer.abstract_state, frozen, batch)
-print(json.dumps([exported.platforms, exported.nr_devices, trainer.state_bytes_per_device]))
+batch = synthetic.batch_shapes(run.data, trainer.pipeline, run.config.batch_size)
+batch = jax.tree.map(lambda x: x.update(sharding=trainer.layout.by_row), batch)
+frozen = synthetic.frozen_shapes(trainer.pipeline.frozen_for_training(batch))
+frozen = jax.tree.map(lambda x: x.update(sharding=trainer.layout.replicated), frozen)
+exported = jax.export.export(trainer.jitted(run.config.steps), platforms=["tpu"])(trainer.abstract_state, frozen, batch)
+print(json.dumps([exported.nr_devices, trainer.state_bytes_per_device]))
 """
 
 
@@ -82,7 +79,7 @@ print(json.dumps([exported.platforms, exported.nr_devices, trainer.state_bytes_p
         pytest.param("bridge_diode", 1.03, marks=pytest.mark.slow),
     ],
 )
-def test_a_paper_config_lowers_on_eight_devices(name, gib):
-    platforms, devices, size = json.loads(subprocess.check_output([sys.executable, "-c", LOWER, name], cwd=runs.ROOT))
-    assert (platforms, devices) == (["tpu", "cuda"], 8)
+def test_a_paper_config_lowers_for_eight_tpus(name, gib):
+    devices, size = json.loads(subprocess.check_output([sys.executable, "-c", LOWER, name], cwd=runs.ROOT))
+    assert devices == 8
     assert size / 2**30 == pytest.approx(gib, abs=0.01)

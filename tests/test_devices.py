@@ -23,9 +23,9 @@ def single(request, anystep, tmp_path_factory):
     return CONFIGS[request.param], workdir
 
 
-def assert_same_run(ours, theirs):
+def assert_same_run(ours, theirs, tolerance=1e-4):
     for name in "loss", "gradient_norm":
-        np.testing.assert_allclose(runs.losses(ours, name)[:4], runs.losses(theirs, name), rtol=1e-4)
+        np.testing.assert_allclose(runs.losses(ours, name)[:4], runs.losses(theirs, name), rtol=tolerance)
 
 
 def two_hosts(arguments):
@@ -46,6 +46,16 @@ def test_eight_devices(single, tmp_path):
     for i, process in enumerate(processes):
         runs.finish(process)
         assert_same_run(tmp_path / str(i), expected)
+
+
+def test_eight_devices_on_the_accelerators_path(single, anystep, tmp_path, accelerator, monkeypatch):
+    """Weights and gradients travel in bfloat16."""
+    fields = single[0] | {"optimizer": "muon"}
+    monkeypatch.setenv("ANYSTEP_BACKEND", "gpu")
+    eight = runs.start(runs.flags(workdir=tmp_path / "eight", **fields, parallel="mesh(fsdp=4)", accumulate=2), 8)
+    assert anystep(*runs.flags(workdir=tmp_path / "one", **fields)) == 0
+    runs.finish(eight)
+    assert_same_run(tmp_path / "eight", tmp_path / "one", 1e-2)
 
 
 def test_resuming_and_sampling_on_another_device_count(single, anystep, tmp_path):
@@ -81,11 +91,11 @@ def test_two_hosts_stop_together_and_resume(single, tmp_path):
 INSPECT = """
 import jax
 jax.config.update("jax_num_cpu_devices", 8)
-from commands import benchmark, setup
+from commands import setup, synthetic
 from common.step import Trainer
 
 def trainer(name, **fields):
-    run = benchmark.synthetic_run(setup.read_config(name, {"data.image_size": 8, "optimizer": "adamw"} | fields))
+    run = synthetic.assumed_run(setup.read_config(name, {"data.image_size": 8, "optimizer": "adamw"} | fields))
     return run, Trainer(run.config, setup.build(run))
 
 for name, network, derivative in ("tim_digits", %r, "dde"), ("bridge_digits", %r, "jvp"):
@@ -94,8 +104,8 @@ for name, network, derivative in ("tim_digits", %r, "dde"), ("bridge_digits", %r
     assert share < 1.01 / 4 * sum(x.nbytes for x in jax.tree.leaves(state)), name
 
     run, plain = trainer(name, network=network, derivative=derivative, accumulate=2)
-    batch = plain.layout.put_batch(benchmark.synthetic_batch(run, plain.pipeline, 64))
-    program = plain.executable(plain.abstract_state, {}, batch).as_text()
+    batch = plain.layout.put_batch(synthetic.made_up(synthetic.batch_shapes(run.data, plain.pipeline, 64)))
+    program = plain.executable(0, plain.abstract_state, {}, batch).as_text()
     assert "all-reduce" in program
     assert not any(kind in program for kind in ("all-gather", "all-to-all", "collective-permute")), name
 """

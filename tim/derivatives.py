@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from common.arrays import per_row
+from common.backend.selection import finely
 from common.errors import require
 from tim.transports import Transport, mix
 
@@ -34,7 +35,8 @@ def finite_difference(network: Network, transport: Transport, rows: Rows, epsilo
     later, earlier = (clock.time(clock.unit(rows.t) + step) for step in (epsilon, -epsilon))
     # The two sides are neighbours, so they stay on their row's device.
     both = jax.tree.map(lambda value: jnp.repeat(value, 2, axis=0), rows)
-    f = forward(network, transport, both._replace(t=jnp.stack([later, earlier], 1).ravel()))
+    with finely():  # the difference divides their rounding errors by 2ε
+        f = forward(network, transport, both._replace(t=jnp.stack([later, earlier], 1).ravel()))
     f = f.reshape(-1, 2, *f.shape[1:])
     return (f[:, 0] - f[:, 1]) / per_row(later - earlier, rows.x)
 

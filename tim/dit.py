@@ -1,8 +1,4 @@
-"""The paper's diffusion transformer, f(x, t, r, condition).
-
-Only the blocks' matmuls read `dtype`. The residual stream, the conditioning, the stem and the head stay float32,
-because the DDE divides their rounding errors by 2ε.
-"""
+"""The paper's diffusion transformer, f(x, t, r, condition). The embedders, the stem and the head are always float32."""
 
 import dataclasses
 import itertools
@@ -17,9 +13,19 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
-from common.compiler import materialised
 from common.errors import require
-from common.layers import LayerNorm, Linear, SwiGLU, TimeEmbedder, attention, standardise, zeros
+from common.layers import (
+    LayerNorm,
+    Linear,
+    SwiGLU,
+    TimeEmbedder,
+    attention,
+    operand,
+    rotate,
+    standardise,
+    stream,
+    zeros,
+)
 from common.remat import Remat, block_call
 
 POSITION_WAVES = 8  # along each side
@@ -64,6 +70,11 @@ class Text(NamedTuple):
     mask: Array | None = None  # [B, L]; None attends to the padding too
 
 
+class Context(NamedTuple):
+    tokens: Array  # [B, L, D]
+    lengths: Array | None = None  # [B]
+
+
 class Alignment(NamedTuple):
     """REPA's projector: from the tokens after `layer` blocks to features of `width`."""
 
@@ -85,16 +96,16 @@ def position_features(rows: int, columns: int) -> np.ndarray:
     return np.kron(*waves).astype(np.float32) / POSITION_WAVES
 
 
-def rotate(x: Array, angles: np.ndarray) -> Array:
-    """Turns each pair of neighbouring channels of x [B, tokens, heads, head_width]."""
-    cos, sin = (f(angles)[:, None].astype(np.float32) for f in (np.cos, np.sin))
-    first = np.arange(x.shape[-1]) % 2 == 0  # of its pair
-    # Rolls and masks vectorise, where strided slices do not.
-    return x * cos - jnp.roll(x, -1, -1) * (sin * first) + jnp.roll(x, 1, -1) * (sin * ~first)
+def modulate(x: Array, shift: Array, scale: Array, dtype: DTypeLike) -> Array:
+    return standardise(x, dtype) * (1 + scale) + shift
 
 
-def modulate(x: Array, shift: Array, scale: Array) -> Array:
-    return standardise(x) * (1 + scale) + shift
+def _packed(text: Text) -> Context:
+    """With the padding last. Attention to a text does not depend on its order."""
+    if text.mask is None:
+        return Context(text.features)
+    order = jnp.argsort(~text.mask, stable=True)
+    return Context(jnp.take_along_axis(text.features, order[..., None], 1), text.mask.sum(-1, jnp.int32).clip(1))
 
 
 class Attention(nnx.Module):
@@ -104,31 +115,32 @@ class Attention(nnx.Module):
         self.heads, self.dtype = size.heads, dtype
         linear = partial(Linear, size.width, size.width, rngs=rngs, dtype=dtype)
         self.q, self.k, self.v, self.out = linear(), linear(), linear(), linear()
-        self.q_norm, self.k_norm = LayerNorm(size.width // size.heads), LayerNorm(size.width // size.heads)
+        self.q_norm, self.k_norm = (LayerNorm(size.width // size.heads, dtype) for _ in range(2))
 
-    def __call__(self, x: Array, angles: np.ndarray, offsets: Any = (0, 0, 0), text: Text | None = None) -> Array:
-        context, mask = text or (x, None)
+    def __call__(self, x: Array, angles: np.ndarray, offsets: Any = (0, 0, 0), text: Context | None = None) -> Array:
+        x = operand(x, self.dtype)
+        context, lengths = text or (x, None)
         q, k, v = (
-            (layer(source) + offset).reshape(*source.shape[:2], self.heads, -1)
+            layer(source, offset).reshape(*source.shape[:2], self.heads, -1)
             for layer, source, offset in zip((self.q, self.k, self.v), (x, context, context), offsets, strict=True)
         )
-        q, k = materialised((q, k))
         q, k = rotate(self.q_norm(q), angles), self.k_norm(k)
         k = k if text else rotate(k, angles)
-        return self.out(attention(q, k, v, self.dtype, mask).reshape(x.shape))
+        return self.out(attention(q, k, v, self.dtype, lengths).reshape(x.shape))
 
 
 class Block(nnx.Module):
     def __init__(self, size: Size, has_text: bool, dtype: DTypeLike, rngs: nnx.Rngs):
-        self.size = size
+        self.size, self.dtype = size, dtype
         width, rank = size.width, size.rank or size.width // 3
-        self.modulation = SwiGLU(width, rank, (9 if has_text else 6) * width, rngs=rngs, out_init=zeros)
-        self.interval_qkv = Linear(width, 3 * width, rngs=rngs, bias=False)
+        per_image: dict[str, Any] = {"per_image": True, "dtype": dtype, "rngs": rngs}
+        self.modulation = SwiGLU(width, rank, (9 if has_text else 6) * width, out_init=zeros, **per_image)
+        self.interval_qkv = Linear(width, 3 * width, bias=False, **per_image)
         self.attention = Attention(size, dtype, rngs)
         self.cross_attention = Attention(size, dtype, rngs) if has_text else None
         self.mlp = SwiGLU(width, 8 * width // 3, width, rngs=rngs, dtype=dtype)
 
-    def __call__(self, x: Array, c: Array, interval: Array, text: Text | None, grid: tuple[int, int]) -> Array:
+    def __call__(self, x: Array, c: Array, interval: Array, text: Context | None, grid: tuple[int, int]) -> Array:
         angles = rope_angles(*grid, self.size.width // self.size.heads, self.size.official_rope)
         layers = [partial(self.attention, angles=angles, offsets=jnp.split(self.interval_qkv(interval), 3, -1))]
         if self.cross_attention is not None:
@@ -137,7 +149,7 @@ class Block(nnx.Module):
         modulations = jnp.split(self.modulation(c), 3 * len(layers), -1)
         for i, layer in enumerate(layers):
             shift, scale, gate = modulations[3 * i : 3 * i + 3]
-            x = materialised(x + gate * layer(modulate(x, shift, scale)))
+            x = stream(x + gate * layer(modulate(x, shift, scale, self.dtype)), self.dtype)
         return x
 
 
@@ -157,7 +169,8 @@ class DiT(nnx.Module):
         remat: Remat = False,
         rngs: nnx.Rngs,
     ):
-        self.size, self.remat, self.aligned_layer = size, remat, alignment.layer if alignment else 0
+        self.size, self.dtype, self.remat = size, dtype, remat
+        self.aligned_layer = alignment.layer if alignment else 0
         width = size.width
         self.stem = Linear(size.patch**2 * in_channels, width, rngs=rngs)
         self.time = TimeEmbedder(256, width, rngs=rngs, init=small_normal)
@@ -189,14 +202,16 @@ class DiT(nnx.Module):
         if self.labels is not None:
             c += self.labels(condition)[:, None]
         if self.text_mlp is not None and self.text_norm is not None:
-            text = Text(standardise(self.text_mlp(self.text_norm(condition.features))), condition.mask)
+            features, lengths = _packed(condition)
+            text = Context(operand(standardise(self.text_mlp(self.text_norm(features))), self.dtype), lengths)
 
-        projection = None
+        x, projection = stream(x, self.dtype), None
         for depth, block in enumerate(self.blocks, 1):
             x = block_call(Block.__call__, self.remat, static=5)(block, x, c, interval, text, (rows, columns))
             if depth == self.aligned_layer:
                 projection = self.projector[2](jax.nn.silu(self.projector[1](jax.nn.silu(self.projector[0](x)))))
 
-        x = self.head(modulate(x, *jnp.split(self.head_modulation(c), 2, -1)))
+        shift, scale = jnp.split(self.head_modulation(c), 2, -1)
+        x = self.head(modulate(x, shift, scale, self.dtype))
         x = x.reshape(batch, rows, columns, patch, patch, -1).swapaxes(2, 3)
         return x.reshape(batch, rows * patch, columns * patch, -1), projection

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from common import allocator, compiler
+from common.backend import allocator, compiler
+from common.backend.selection import on_cpu
 from common.data import Batch, images_per_encoding, to_float
 from common.workdir import Run
 from tim.parts import Parts
@@ -19,7 +20,7 @@ def encoder(run: Run) -> Callable[[Batch], Batch]:
     parts = Parts(run)
     autoencoder: Any = parts.autoencoder
     by_row = NamedSharding(Mesh(np.array(jax.local_devices()), ("data",)), PartitionSpec("data"))
-    latents = compiler.jit(lambda params, pixels: autoencoder.encode(params, to_float(pixels), parts.dtype))
+    latents = compiler.jit(lambda params, pixels: autoencoder.encode(params, to_float(pixels), parts.autoencoder_dtype))
 
     @functools.cache
     def weights() -> Any:
@@ -33,7 +34,7 @@ def encoder(run: Run) -> Callable[[Batch], Batch]:
         if autoencoder and "image" in batch:
             pixels = batch["image"]
             # Chunks of one size compile once for each shape.
-            chunk = by_row.num_devices * (1 if compiler.on_cpu() else images_per_encoding(pixels.shape[1:3]))
+            chunk = by_row.num_devices * (1 if on_cpu() else images_per_encoding(pixels.shape[1:3]))
             padded = np.resize(pixels, (-(-len(pixels) // chunk), chunk, *pixels.shape[1:]))
             results = [jax.device_get(latents(weights(), jax.device_put(part, by_row))) for part in padded]
             mean, std = jax.tree.map(lambda *xs: np.concatenate(xs)[: len(pixels)].astype(np.float16), *results)

@@ -52,13 +52,14 @@ class Parts:
         self.text_encoder = choose(TEXT_ENCODERS, config.text_encoder, "text_encoder") if data.captioned else None
         self.model_guidance = choose(MODEL_GUIDANCES, config.model_guidance, "model_guidance")
         self.classes = 0 if self.text_encoder else len(data.class_names)
-        self.dtype = jnp.dtype(config.precision)
+        self.dtype, self.autoencoder_dtype = jnp.dtype(config.precision), jnp.dtype(config.autoencoder_precision)
         self.downscale = self.autoencoder.stride if self.autoencoder else 1
         self.channels = self.autoencoder.channels if self.autoencoder else data.channels
 
         interval = config.guidance_interval
         require(len(interval) == 2 and 0 <= interval[0] <= interval[1] <= 1, "guidance_interval must be within (0, 1).")
-        require(config.repa_layer <= self.size.depth, f"repa_layer must be at most the depth, {self.size.depth}.")
+        aligned = not self.repa or config.repa_layer <= self.size.depth
+        require(aligned, f"repa_layer must be at most the depth, {self.size.depth}.")
         if self.model_guidance:
             require(self.model_guidance.scale < 2, "model_guidance diverges at a scale of 2 or more. Lower it.")
             guidable = config.condition_dropout and (self.classes or self.text_encoder)

@@ -34,15 +34,16 @@ def build(run: Run) -> Pipeline:
     parts = Parts(run)
     autoencoder, text_encoder = parts.autoencoder, parts.text_encoder
     shared, encoded = {}, {}
-    if autoencoder:
-        latent = run.data.height // parts.downscale, run.data.width // parts.downscale, parts.channels
-        encoded["latent"] = jax.ShapeDtypeStruct(latent, np.float16)
     if text_encoder:
         shape = (1, text_encoder.length, text_encoder.width)
         shapes = {"text": jax.ShapeDtypeStruct(shape, np.float32), "text_mask": jax.ShapeDtypeStruct(shape[:2], bool)}
-        encoded |= {name: x.update(shape=x.shape[1:]) for name, x in shapes.items()}
+        encoded = {name: x.update(shape=x.shape[1:]) for name, x in shapes.items()}
         empty = functools.cache(lambda: parts.encode_captions({"caption": [""]}))
         shared["empty_caption"] = Frozen(shapes, lambda: {name: empty()[name] for name in shapes})
+
+    def encoded_shapes(size: tuple[int, int]) -> Batch:
+        latent = size[0] // parts.downscale, size[1] // parts.downscale, parts.channels
+        return encoded | ({"latent": jax.ShapeDtypeStruct(latent, np.float16)} if autoencoder else {})
 
     def frozen_for_training(batch: Batch) -> dict[str, Frozen]:
         frozen = dict(shared)
@@ -60,9 +61,10 @@ def build(run: Run) -> Pipeline:
         functools.partial(_sampling, parts),
         stride=parts.size.patch * parts.downscale,
         period=parts.method.objective.pattern.denominator,
+        milestones=(parts.model_guidance.start,) if parts.model_guidance else (),
         frozen_for_training=frozen_for_training,
         frozen_for_sampling=shared | decoder,
-        encoded_shapes=encoded,
+        encoded_shapes=encoded_shapes,
         on_host=parts.encode_captions,
         inherit=functools.partial(_inherit, run.data),
     )
@@ -76,6 +78,7 @@ def _loss(parts: Parts, params: Params, batch: Batch, keys: Array, context: Cont
     dropped = uniform_rows(dropout_keys) < config.condition_dropout
     condition = jax.tree.map(lambda a, b: jnp.where(per_row(dropped, a), b, a), parts.condition(batch), null)
 
+    guided = parts.model_guidance and context.since >= parts.model_guidance.start
     value, metrics, projection = transition_loss(
         parts.method._replace(transport=transport),
         as_transition(parts.blueprint.bind(params).with_projection, transport, parts.output),
@@ -84,7 +87,7 @@ def _loss(parts: Parts, params: Params, batch: Batch, keys: Array, context: Cont
         loss_keys,
         has_extras=True,
         progress=context.step / config.steps,
-        guidance=functools.partial(_model_guidance, parts, context, null) if parts.model_guidance else None,
+        guidance=functools.partial(_model_guidance, parts, context, null) if guided else None,
     )
     if parts.repa:
         grid = x.shape[1] // parts.size.patch, x.shape[2] // parts.size.patch
@@ -108,21 +111,17 @@ def _data(parts: Parts, batch: Batch, keys: Array, frozen: dict[str, Any]) -> Ar
     if "latent" in batch:
         mean, std = batch["latent"], batch.get("latent_std")
     else:
-        mean, std = parts.autoencoder.encode(frozen["encoder"], to_float(batch["image"]), parts.dtype)
+        mean, std = parts.autoencoder.encode(frozen["encoder"], to_float(batch["image"]), parts.autoencoder_dtype)
     return mean.astype(jnp.float32) + (0 if std is None else std * normal_rows(keys, mean.shape[1:]))
 
 
 def _model_guidance(parts: Parts, context: Context, null: Any, rows: Rows) -> Array:
     assert parts.model_guidance
-    scale, start, low, high = parts.model_guidance
+    scale, _, low, high = parts.model_guidance
     transport, ema = parts.method.transport, parts.network(context.ema)
-
-    def difference() -> Array:
-        x_t, unit = transport.noised(rows.x, rows.noise, rows.t), transport.clock.unit(rows.t)
-        weight = jnp.where((low <= unit) & (unit <= high), scale - 1, 0)
-        return per_row(weight, x_t) * (ema(x_t, rows.t, rows.t, rows.condition) - ema(x_t, rows.t, rows.t, null))
-
-    return jax.lax.cond(context.step >= start, difference, lambda: jnp.zeros_like(rows.x))
+    x_t, unit = transport.noised(rows.x, rows.noise, rows.t), transport.clock.unit(rows.t)
+    weight = jnp.where((low <= unit) & (unit <= high), scale - 1, 0)
+    return per_row(weight, x_t) * (ema(x_t, rows.t, rows.t, rows.condition) - ema(x_t, rows.t, rows.t, null))
 
 
 def _sampling(parts: Parts, name: str, size: tuple[int, int]) -> Sampling:
@@ -148,7 +147,7 @@ def _sampling(parts: Parts, name: str, size: tuple[int, int]) -> Sampling:
         )
         if not parts.autoencoder or "decoder" not in frozen:
             return x
-        images = parts.autoencoder.decode(frozen["decoder"], x, parts.dtype).astype(jnp.float32)
+        images = parts.autoencoder.decode(frozen["decoder"], x, parts.autoencoder_dtype)
         return images if parts.run.data.channels == 3 else images.mean(-1, keepdims=True)
 
     return Sampling(generate, sampler.calls, name)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from common.convolution import convolution_dtype
+from common.backend.arithmetic import operand_dtype
 from common.errors import require
 from common.modules import Blueprint, Params
 from common.pretrained import dc_ae, hub, sd_vae
@@ -58,8 +58,10 @@ class Autoencoder:
         return self._run(self.port.Decoder, params, latents / self.scaling_factor, dtype, cell=1)
 
     def _run(self, network: type, params: Params, x: Array, dtype: DTypeLike, cell: int) -> Array:
-        blueprint = self._blueprint(network, convolution_dtype(dtype))
-        return tiled(lambda x: blueprint.bind(params)(x).astype(jnp.float32), x, self.tile // self.stride, cell)
+        blueprint = self._blueprint(network, operand_dtype(dtype))
+        # Flax's layers would take the device's default, which rounds float32 operands.
+        with jax.default_matmul_precision("highest"):
+            return tiled(lambda x: blueprint.bind(params)(x).astype(jnp.float32), x, self.tile // self.stride, cell)
 
     def _blueprint(self, network: type, dtype: DTypeLike = jnp.float32) -> Blueprint:
         return Blueprint(lambda rngs: network(self.config, dtype=dtype, rngs=rngs))

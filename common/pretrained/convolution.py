@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from common.convolution import convolve
+from common.backend.arithmetic import convolve
 from common.layers import zeros
 
 
@@ -14,7 +14,9 @@ def conv(inputs: int, outputs: int, size: int = 3, **options: Any) -> nnx.Conv:
     """Padded as in PyTorch, which "SAME" is not at stride 2. Its weights are always loaded, so never drawn."""
     settings: dict[str, Any] = {"padding": size // 2, "kernel_init": zeros, **options}
     if size == 3 and not options.keys() & {"strides", "feature_group_count"}:
-        settings["conv_general_dilated"] = lambda x, kernel, *args, **kwargs: convolve(x, kernel, x.dtype)
+        settings["conv_general_dilated"] = lambda x, kernel, *args, **kwargs: convolve(x, kernel, x.dtype).astype(
+            x.dtype
+        )
     return nnx.Conv(inputs, outputs, (size, size), **settings)
 
 

@@ -1,5 +1,6 @@
 """Against the official code's outputs, through `import`."""
 
+import functools
 import pickle
 
 import jax
@@ -12,6 +13,10 @@ import bridge
 from bridge import samplers
 from bridge.paths import ddbm_vp
 from bridge.preconditioning import PRECONDITIONINGS, scalings
+from commands import setup
+from common.backend import compiler
+from common.config import override
+from common.workdir import Run
 from tests import reference
 
 OFFICIAL = reference.arrays("ddbm_tiny")
@@ -29,11 +34,25 @@ def model(anystep, tmp_path_factory):
     return imported(anystep, tmp_path_factory.mktemp("ddbm"), "ddbm_tiny", "--config=ddbm_edges2handbags", *TINY)
 
 
-def test_unet(model):
+def test_unet(model, backend):
     c_in, _, _, t = scalings(ddbm_vp(), PRECONDITIONINGS["ddbm"](), OFFICIAL["t"])
     x = np.concatenate([c_in[:, None, None, None] * OFFICIAL["x"], OFFICIAL["source"]], -1)
     out = jax.jit(lambda params: model.pipeline.blueprint.bind(params)(x, t, t))(model.params)
     np.testing.assert_allclose(out, OFFICIAL["out"], atol=1e-4)
+
+
+def test_bfloat16_keeps_the_output_and_both_derivatives(model, backend):
+    x, t = np.concatenate([OFFICIAL["x"], OFFICIAL["source"]], -1), OFFICIAL["t"]
+
+    def results(blueprint, params):
+        out, pull_back = jax.vjp(lambda params: blueprint.bind(params)(x, t, t), params)
+        tangent = jax.jvp(lambda x: blueprint.bind(params)(x, t, t), (x,), (x[::-1],))[1]
+        return out, tangent, jnp.concatenate([x.ravel() for x in jax.tree.leaves(pull_back(OFFICIAL["out"]))])
+
+    rounded = setup.build(Run(override(model.run.config, {"precision": "bfloat16"}), model.run.data))
+    both = (compiler.jit(functools.partial(results, x.blueprint))(model.params) for x in (rounded, model.pipeline))
+    for ours, exact in zip(*both, strict=True):
+        assert 0 < reference.error(ours, exact) < 0.04
 
 
 def test_denoiser(model):

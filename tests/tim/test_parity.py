@@ -1,5 +1,7 @@
 """Against the official code's outputs."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 import safetensors.numpy
 
 import tim
+from common.backend import compiler
 from common.modules import Blueprint
 from tests import reference
 from tim import convert, dit, samplers
@@ -38,31 +41,31 @@ def close(ours, official, tolerance=1e-4):
 
 
 def jvp(network):
-    return jax.jit(lambda: push_forward(network.with_projection, OT_FM, ROWS))()[1]
+    return compiler.jit(lambda: push_forward(network.with_projection, OT_FM, ROWS))()[1]
 
 
 def dde(network):
-    return jax.jit(lambda: finite_difference(network, OT_FM, ROWS, 0.005))()
+    return compiler.jit(lambda: finite_difference(network, OT_FM, ROWS, 0.005))()
 
 
-def test_network(network):
-    out, projected = jax.jit(network.with_projection)(*(OFFICIAL[name] for name in ("x", "t", "r", "cond")))
+def test_network(network, backend):
+    out, projected = compiler.jit(network.with_projection)(*(OFFICIAL[name] for name in ("x", "t", "r", "cond")))
     close(out, OFFICIAL["out"])
     close(projected, OFFICIAL["projected"])
 
 
-def test_text_network():
+def test_text_network(backend):
     official, network = reference.arrays("tim_text_tiny"), tiny("tim_text_tiny", patch=1, text_width=20)
     inputs = official["x"], official["t"], official["r"]
-    out, projected = jax.jit(network.with_projection)(*inputs, dit.Text(official["cond"]))
+    out, projected = compiler.jit(network.with_projection)(*inputs, dit.Text(official["cond"]))
     close(out, official["out"])
     close(projected, official["projected"])
 
     padded = np.concatenate([official["cond"], official["cond"][:, :2] + 3], 1)
-    close(jax.jit(network.__call__)(*inputs, dit.Text(padded, np.tile(np.arange(7) < 5, (4, 1)))), official["out"])
+    close(compiler.jit(network.__call__)(*inputs, dit.Text(padded, np.tile(np.arange(7) < 5, (4, 1)))), official["out"])
 
 
-def test_derivatives(network):
+def test_derivatives(network, backend):
     close(jvp(network)[1:], OFFICIAL["jvp"][1:])
     close(dde(network)[1:], OFFICIAL["dde"][1:], 1e-2)
 
@@ -70,21 +73,21 @@ def test_derivatives(network):
 def test_target_and_loss_terms(network):
     target = transition_target(OT_FM, ROWS, OFFICIAL["dde"])
     close(target, OFFICIAL["target"])
-    f = jax.jit(network.__call__)(OT_FM.noised(ROWS.x, ROWS.noise, ROWS.t), *ROWS[2:])
+    f = compiler.jit(network.__call__)(OT_FM.noised(ROWS.x, ROWS.noise, ROWS.t), *ROWS[2:])
     close(((f - target) ** 2).mean((1, 2, 3)), OFFICIAL["mse"])
     close(cosine_distance(f, target), OFFICIAL["cosine"])
     close(WEIGHTINGS["sqrt"]()(ROWS.t, ROWS.r), OFFICIAL["time_weight"])
 
 
-def test_whole_loss(network):
+def test_whole_loss(network, backend):
     method = Method(OT_FM, Objective(diffusion_share=0.25), Derivative(0.005), WEIGHTINGS["sqrt"]())
-    loss = jax.jit(lambda: loss_on_rows(method, network, ROWS))()
+    loss = compiler.jit(lambda: loss_on_rows(method, network, ROWS))()
     close(loss.metrics["loss"], OFFICIAL["mse"].mean())
     close(loss.metrics["loss_r_eq_t"], OFFICIAL["mse"][0])
     close(loss.value, OFFICIAL["time_weight"].mean())
 
 
-def test_samples(network):
+def test_samples(network, backend):
     @jax.jit
     def sample(steps, scale):
         f = samplers.guided(network, OT_FM.clock, ROWS.condition, jnp.full(4, 10), scale, (0, 0.6))
@@ -97,11 +100,25 @@ def test_samples(network):
     close(sample(4, 2.5), OFFICIAL["sample_4_cfg"])
 
 
-def test_bfloat16_keeps_the_derivatives():
-    """Seeded weights are far rougher than trained ones; docs/ablations.md has a trained model's errors."""
+def test_bfloat16_keeps_the_derivatives(backend):
+    """Seeded weights are far rougher than trained ones, which tests/test_accelerator.py has."""
     network, truth = tiny(dtype=jnp.bfloat16), OFFICIAL["jvp"][1:]
-    assert 0 < np.linalg.norm(jvp(network)[1:] - truth) / np.linalg.norm(truth) < 0.02
-    assert np.linalg.norm(dde(network)[1:] - truth) / np.linalg.norm(truth) < 0.2
+    assert 0 < reference.error(jvp(network)[1:], truth) < 0.02
+    assert reference.error(dde(network)[1:], truth) < 0.2
+
+
+def test_bfloat16_keeps_the_output_and_the_gradient(backend):
+    official = reference.arrays("tim_text_tiny")
+    text = dit.Text(np.pad(official["cond"], ((0, 0), (3, 0), (0, 0))), np.tile(np.arange(8) >= 3, (4, 1)))
+
+    def results(dtype):
+        network = tiny("tim_text_tiny", dtype, patch=1, text_width=20)
+        out, pull_back = jax.vjp(lambda network: network(official["x"], official["t"], official["r"], text), network)
+        return out, jnp.concatenate([x.ravel() for x in jax.tree.leaves(pull_back(official["out"]))])
+
+    (out, gradient), (_, exact) = (compiler.jit(functools.partial(results, x))() for x in (jnp.bfloat16, jnp.float32))
+    assert 0 < reference.error(out, official["out"]) < 0.02
+    assert 0 < reference.error(gradient, exact) < 0.03
 
 
 def test_rope_follows_rows_and_columns():

@@ -46,10 +46,18 @@ def test_model_guidance_is_eq_49():
     parts, ema = parts_and_weights(model_guidance="ema(scale=1.75, start=5)")
     t, labels, null = jnp.array([0.2, 0.5, 0.9]), jnp.array([0, 1, 1]), jnp.full(3, 2)
     rows = Rows(*jax.random.normal(jax.random.key(0), (2, 3, 8, 8, 1)), t, t / 2, labels)
-    guidance = jax.jit(lambda step: _model_guidance(parts, Context(step, jax.device_put(ema), {}), null, rows))
+    guidance = jax.jit(lambda ema: _model_guidance(parts, Context(5, ema, {}), null, rows))(ema)
     f = jax.jit(lambda ema, labels: parts.network(ema)((rows.x + rows.noise) / 2, t, t, labels))
-    assert not guidance(4).any() and not guidance(5)[::2].any()
-    np.testing.assert_allclose(guidance(5)[1], 0.75 * (f(ema, labels) - f(ema, null))[1], atol=1e-5)
+    assert not guidance[::2].any()
+    np.testing.assert_allclose(guidance[1], 0.75 * (f(ema, labels) - f(ema, null))[1], atol=1e-5)
+
+
+def test_model_guidance_begins_at_its_step(anystep, tmp_path):
+    for name, guidance in ("plain", "none"), ("guided", "ema(start=5, low=0.0, high=1.0)"):
+        fields = {"model_guidance": guidance, "steps": 6, "learning_rate": 0.05, "precision": "float32"}
+        assert anystep(*runs.flags("tim_digits", tmp_path / name, **fields)) == 0
+    same = np.isclose(runs.losses(tmp_path / "plain"), runs.losses(tmp_path / "guided"), rtol=1e-5)
+    assert same.tolist() == [True] * 5 + [False]
 
 
 @pytest.mark.parametrize(("share", "trained"), [(0.0, [True, False, False]), (0.5, [True, False, True])])

@@ -1,8 +1,8 @@
-"""The matmul under every linear layer.
+"""The bfloat16 matmul on CPUs.
 
 XLA's CPU backend has one fast bfloat16 kernel: a row-major left operand and a float32 result. Autodiff leaves it, since
 cotangents arrive in float32 and transposes are folded into the product. A `custom_vjp` cannot be pushed forward, as
-TiM's JVP must be, so on CPUs the product is a bilinear primitive whose transposes stay on the fast path.
+TiM's JVP must be, so the product is a bilinear primitive whose transposes stay on the fast path.
 """
 
 import functools
@@ -14,19 +14,6 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jax.typing import DTypeLike
-
-from common.compiler import on_cpu
-
-
-def matmul(x: Array, w: Array, dtype: DTypeLike) -> Array:
-    """x [..., K] @ w [K, N], with both read as `dtype` and sums kept in float32."""
-    if not on_cpu():
-        # Accelerators would round float32 operands by default, and the DDE divides that error by 2ε.
-        return jnp.matmul(x.astype(dtype), w.astype(dtype), precision="highest" if dtype == jnp.float32 else None)
-    rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
-    product = rows @ w if dtype == jnp.float32 else PRODUCT.bind(rows, w, flipped=False)
-    return product.reshape(*x.shape[:-1], -1)
 
 
 def _product(x: Array, w: Array, flipped: bool) -> Array:

@@ -8,14 +8,15 @@ import sys
 import jax.numpy as jnp
 import pytest
 
-from common import compiler
+from common.backend import compiler
+from common.backend.selection import on_cpu
 from tests import runs
 
-pytestmark = pytest.mark.skipif(not compiler.on_cpu(), reason="Accelerators are left alone.")
+pytestmark = pytest.mark.skipif(not on_cpu(), reason="Accelerators are left alone.")
 
 PAGE_FAULTS = """
 import resource, jax.numpy as jnp
-from common import allocator, compiler
+from common.backend import allocator, compiler
 
 allocator.keep_freed_memory()
 x = jnp.ones((4096, 8))

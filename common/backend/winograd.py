@@ -1,7 +1,6 @@
-"""The 3 × 3 convolution under the UNet and the autoencoders.
+"""The 3 × 3 convolution on CPUs, where XLA has only the direct algorithm.
 
-Accelerators choose their own algorithm. XLA's CPU backend has only the direct one, and none for bfloat16, so there it
-is Winograd's F(4 × 4, 3 × 3) in float32 (Lavin and Gray, arXiv 1509.09308): a quarter of the multiplications.
+This is Winograd's F(4 × 4, 3 × 3) in float32 (Lavin and Gray, arXiv 1509.09308): a quarter of the multiplications.
 """
 
 from collections.abc import Sequence
@@ -10,9 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import DTypeLike
 
-from common.compiler import materialised, on_cpu
+from common.backend.compiler import materialised
 
 TILE = 4  # the side of the outputs that one 6 × 6 window gives
 POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)  # these round less than the usual 0, ±1, ±2
@@ -21,23 +19,13 @@ FEWEST_CHANNELS, FEWEST_PIXELS = 32, 512
 MOST_VALUES = 2**25  # in x; the windows and their products take several times its memory
 
 
-def convolution_dtype(wanted: DTypeLike) -> DTypeLike:
-    return jnp.float32 if on_cpu() else wanted
-
-
-def convolve(x: Array, kernel: Array, dtype: DTypeLike) -> Array:
-    """x [B, H, W, C] with kernel [3, 3, C, K], keeping the size."""
-    dtype = convolution_dtype(dtype)
+def pays(x: Array, kernel: Array) -> bool:
     large = min(kernel.shape[2:]) >= FEWEST_CHANNELS and x.size // x.shape[-1] >= FEWEST_PIXELS
-    if on_cpu() and large and x.size <= MOST_VALUES:
-        return _winograd(x.astype(dtype), kernel.astype(dtype))
-    operands, layout = (x.astype(dtype), kernel.astype(dtype)), ("NHWC", "HWIO", "NHWC")
-    precision = "highest" if dtype == jnp.float32 else None
-    return jax.lax.conv_general_dilated(*operands, (1, 1), "SAME", dimension_numbers=layout, precision=precision)
+    return large and x.size <= MOST_VALUES
 
 
 @jax.jit
-def _winograd(x: Array, kernel: Array) -> Array:
+def convolve(x: Array, kernel: Array) -> Array:
     batch, height, width, channels = x.shape
     rows, columns = -(-height // TILE), -(-width // TILE)
     x = jnp.pad(materialised(x), ((0, 0), (1, TILE * rows - height + 3), (1, TILE * columns - width + 3), (0, 0)))

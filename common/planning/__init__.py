@@ -1,0 +1,1 @@
+"""Compiles programs for H100s that are not there, and reads what they would need."""
