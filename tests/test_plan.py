@@ -25,7 +25,10 @@ def plan(*flags, **environment):
 
 def test_two_hosts_with_fsdp(tmp_path):
     sharded = "--config.parallel=mesh(fsdp=8)", "--config.accumulate=2", "--gpus=16"
-    result = plan("--config=tim_b4", DIT, "--config.repa=none", "--config.derivative=jvp", *sharded, f"--out={tmp_path}/plan")
+    sharded += ("--config.data.image_size=96",)  # nine tokens, which cuDNN needs padded
+    result = plan(
+        "--config=tim_b4", DIT, "--config.repa=none", "--config.derivative=jvp", *sharded, f"--out={tmp_path}/plan"
+    )
     assert result["fits"] and result["state_bytes"] < result["peak_memory_bytes"]
     assert result["floor_seconds_per_run"] == pytest.approx(100_000 * result["floor_seconds_per_step"])
     assert result["host_waits_per_step"] == 0 < result["collective_bytes_per_step"]

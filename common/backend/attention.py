@@ -47,7 +47,12 @@ def _kernel(q: Array, k: Array) -> Kernel:
 
 
 def _cudnn(q: Array, k: Array, v: Array, lengths: Array | None) -> Array:
-    return jax.nn.dot_product_attention(q, k, v, key_value_seq_lengths=lengths, implementation="cudnn")
+    queries, keys = q.shape[1], k.shape[1]
+    if keys % 2 and lengths is None:
+        lengths = jnp.full(len(k), keys, jnp.int32)
+    # JAX differentiates it only for even numbers of tokens.
+    q, k, v = (jnp.pad(x, ((0, 0), (0, x.shape[1] % 2), (0, 0), (0, 0))) for x in (q, k, v))
+    return jax.nn.dot_product_attention(q, k, v, key_value_seq_lengths=lengths, implementation="cudnn")[:, :queries]
 
 
 def _flash(q: Array, k: Array, v: Array, lengths: Array | None) -> Array:

@@ -59,6 +59,17 @@ def test_in_chunks(dtype, tolerance, backend, monkeypatch):
     assert_is_attention((11, 7, 4), dtype, jnp.array([7, 2]), tolerance)
 
 
+@pytest.mark.parametrize(("sizes", "lengths"), [((9, 9, 8), None), ((9, 7, 8), (7, 2)), ((8, 7, 8), None)])
+def test_odd_sizes_are_padded_for_cudnn(sizes, lengths, monkeypatch):
+    def even_only(q, k, v, key_value_seq_lengths, implementation):
+        assert q.shape[1] % 2 == k.shape[1] % 2 == 0
+        return formula(q, k, v, key_value_seq_lengths).astype(q.dtype)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", even_only)
+    with selection.using("cudnn"):
+        assert_is_attention(sizes, jnp.bfloat16, lengths and jnp.array(lengths), 0.015)
+
+
 def test_fine_attention_keeps_three_more_bits(accelerator):
     inputs = operands(64, 64, 64)
     with selection.finely():
