@@ -6,7 +6,7 @@ ANYSTEP := $(BIN)/python main.py
 DEVICE ?= $(or $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
 	| awk -F, '/^[0-9]/ { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5 ? "cuda" : "cuda12"); exit }'),base)
 
-.PHONY: demo demo-bridge test lint benchmark gpu-check gpu-check-tests gpu-check-training
+.PHONY: demo demo-bridge test lint benchmark gpu-check gpu-check-tests gpu-check-training pod-check
 
 demo: .venv/$(DEVICE)
 	$(ANYSTEP) --config=configs/tim_digits.py --workdir=runs/tim_digits
@@ -70,6 +70,16 @@ gpu-check-tests:
 gpu-check-training:
 	$(SHARING) $(ANYSTEP) --config=tim_fashion --workdir=$(CHECK)/tim_fashion $(TRAIN_FLAGS)
 	$(SHARING) $(ANYSTEP) evaluate --workdir=$(CHECK)/tim_fashion $(SCORE_FLAGS)
+
+# See docs/development.md. The namespaces leave only loopback, and end every service with the test.
+pod-check: .venv/pod/installed
+	unshare --net --pid --fork --kill-child --mount-proc .venv/pod/bin/python -m pytest -q -m pod tests/pod
+
+# An environment of its own, with only what the docs install for that route.
+.venv/pod/installed: requirements.txt pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q --no-compile -e '.[gcs,tfds]' gcp-storage-emulator
+	touch $@
 
 .venv/base: requirements.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -11,10 +11,9 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from bridge.paths import PATHS, Path
-from common.arrays import normal_rows, per_row, split_rows
+from common.arrays import Loop, normal_rows, per_row, split_rows
 from common.choices import choose, parse
 from common.errors import require
-from common.pipeline import Knobs
 from tim import samplers
 from tim.derivatives import Network
 from tim.dit import DITS, DiT
@@ -56,11 +55,11 @@ class AnyStep:
         return choose(samplers.SAMPLERS, name, "sampler")
 
     def translate(
-        self, sampler: Any, network: Network, source: Array, condition: Any, keys: Array, knobs: Knobs
+        self, sampler: Any, network: Network, source: Array, condition: Any, keys: Array, steps: Any, loop: Loop
     ) -> Array:
         start_keys, step_keys = split_rows(keys, 2)
         f, noise = samplers.conditioned(self.transition(network), condition), normal_rows(start_keys, source.shape[1:])
-        return samplers.sample(sampler, self.method.transport, f, noise, step_keys, knobs.steps, knobs.progress)
+        return samplers.sample(sampler, self.method.transport, f, noise, step_keys, steps, loop)
 
     def denoise(self, network: Network, x: Array, t: Array, source: Array, condition: Any) -> Array:
         u, tau = to_flow(self.path, x, t, source)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from absl import logging
@@ -13,7 +14,7 @@ from jax import Array
 from bridge import unet
 from bridge.anystep import DITS, AnyStep, DiT, Method
 from bridge.sdb import SDB
-from common.arrays import split_rows
+from common.arrays import Loop, split_rows
 from common.choices import choose
 from common.config import override
 from common.data import Batch, to_float
@@ -64,11 +65,13 @@ class Parts:
         name = self.method.default_sampler if name == "auto" else name
         sampler = self.method.sampler(name)
 
-        def generate(params: Params, frozen: Any, rows: Batch, keys: Array, knobs: Knobs) -> Array:
+        def generate(params: Params, frozen: Any, rows: Batch, keys: Array, knobs: Knobs, loop: Loop) -> Array:
             anchor, condition = like_target(rows["source"], self.channels), (rows["source"], None)
-            return self.method.translate(sampler, self.network(params), anchor, condition, keys, knobs)
+            return self.method.translate(sampler, self.network(params), anchor, condition, keys, knobs.steps, loop)
 
-        return Sampling(generate, sampler.calls, name)
+        x = jax.ShapeDtypeStruct((*size, self.channels), np.float32)
+        # SDB's samplers also carry the denoiser's last estimate.
+        return Sampling(generate, sampler.calls, name, (x, x) if isinstance(self.method, SDB) else x)
 
     def denoise(self, params: Params, x: Array, t: Array, source: Array) -> Array:
         return self.method.denoise(self.network(params), x, t, like_target(source, self.channels), (source, None))

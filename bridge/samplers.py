@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from bridge.paths import Path
+from common.arrays import Loop, all_steps
 from common.errors import require
 
 
@@ -66,12 +67,14 @@ class Sampler(NamedTuple):
         return max(self.intervals(wanted), 1) * self.calls_per_step - (self.calls_per_step > 1)
 
 
-def sample(sampler: Sampler, bridge: Bridge, noise: Callable[[Any], Array], calls: Any, progress: Any = 1.0) -> Array:
-    """The translation in `calls` network calls, or the state after that share of them. noise(i) is the i-th draw."""
+def sample(
+    sampler: Sampler, bridge: Bridge, noise: Callable[[Any], Array], calls: Any, loop: Loop = all_steps
+) -> Array:
+    """The translation in `calls` network calls. noise(i) is the i-th draw."""
     intervals = sampler.intervals(calls)
     start = bridge.path.at(bridge.path.end).mix(0, bridge.anchor, noise(intervals))  # y, or a diffusion's noise
     times = partial(sampler.grid, bridge.path)
-    return integrate(sampler, bridge, start, lambda i: times(i, intervals), intervals, noise, progress)
+    return integrate(sampler, bridge, start, lambda i: times(i, intervals), intervals, noise, loop)
 
 
 def integrate(
@@ -81,7 +84,7 @@ def integrate(
     times: Callable[[Any], Array],
     intervals: Any,
     noise: Callable[[Any], Array],
-    progress: Any = 1.0,
+    loop: Loop = all_steps,
 ) -> Array:
     """From x at times(0) to times(intervals), on a grid of the caller's."""
 
@@ -89,7 +92,7 @@ def integrate(
         position = Position(times(i), times(i + 1), times(jnp.maximum(i - 1, 0)), i, intervals - i)
         return sampler.step(bridge, *carry, position, noise(i))
 
-    return jax.lax.fori_loop(0, jnp.round(progress * intervals).astype(int), advance, (x, x))[0]
+    return loop(intervals, advance, (x, x))[0]
 
 
 def edm_grid(path: Path, i: Any, intervals: Any, rho: float = 0.0, low: float = 1e-3) -> Array:

@@ -11,9 +11,8 @@ from bridge import samplers
 from bridge.losses import denoising_loss
 from bridge.paths import PATHS
 from bridge.preconditioning import PRECONDITIONINGS, Denoiser, Network
-from common.arrays import fold_rows, normal_rows, split_rows
+from common.arrays import Loop, fold_rows, normal_rows, split_rows
 from common.choices import choose
-from common.pipeline import Knobs
 
 PREDICTS_SCORE = {"x0": lambda: False, "score": lambda: True}
 
@@ -42,7 +41,9 @@ class SDB:
     def sampler(self, name: str) -> samplers.Sampler:
         return choose(samplers.SAMPLERS, name, "sampler")
 
-    def translate(self, sampler: Any, network: Any, source: Array, condition: Any, keys: Array, knobs: Knobs) -> Array:
+    def translate(
+        self, sampler: Any, network: Any, source: Array, condition: Any, keys: Array, steps: Any, loop: Loop
+    ) -> Array:
         base_keys, step_keys = split_rows(keys, 2)
         anchor = self._anchor(source, base_keys)
 
@@ -53,7 +54,7 @@ class SDB:
             return normal_rows(fold_rows(step_keys, i), source.shape[1:])
 
         bridge = samplers.Bridge(self.denoiser.path, denoise, anchor)
-        return samplers.sample(sampler, bridge, noise, knobs.steps, knobs.progress)
+        return samplers.sample(sampler, bridge, noise, steps, loop)
 
     def denoise(self, network: Any, x: Array, t: Array, source: Array, condition: Any) -> Array:
         return self.denoiser(_given(network, condition), x, t, source)

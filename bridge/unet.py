@@ -12,6 +12,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
+from common import limits
 from common.arrays import fold_rows, uniform_rows
 from common.errors import require
 from common.layers import Conv, GroupNorm, Linear, TimeEmbedder, attention, feature_map, zeros
@@ -32,6 +33,10 @@ class Size:
     def __post_init__(self) -> None:
         tuples = all(isinstance(value, tuple | list) for value in (self.multipliers, self.attention_levels))
         require(tuples and self.multipliers, "The UNet's multipliers and attention_levels are tuples, such as (1, 2).")
+        whole = all(isinstance(value, int) for value in (*self.multipliers, *self.attention_levels))
+        require(whole, "The UNet's multipliers and attention_levels are whole numbers.")
+        limits.at_most(limits.DEPTH, "The UNet's blocks × levels", self.blocks * len(self.multipliers))
+        limits.at_most(limits.WIDTH, "The UNet's width", self.channels * max(self.multipliers))
         positive = min(self.channels, self.blocks, self.head_width, self.groups, *self.multipliers) > 0
         require(positive and self.channels % 2 == 0, "The UNet's sizes must be positive, and its channels even.")
         levels = range(len(self.multipliers))

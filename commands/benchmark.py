@@ -12,9 +12,9 @@ from ml_collections import ConfigDict
 from commands import setup, synthetic
 from common import timing
 from common.evaluation.tables import markdown_table
-from common.model import jitted_sampling
 from common.parallel import Layout, put, require_fits
 from common.pipeline import Knobs
+from common.sampler import Sampler
 from common.step import Trainer, peak_bytes
 from common.workdir import Run
 
@@ -78,12 +78,13 @@ def _time_sampling(run: Run, trainer: Trainer, params: Any, step_counts: tuple[i
     frozen = synthetic.made_up(synthetic.frozen_shapes(pipeline.frozen_for_sampling))
     weights = jax.device_put(pipeline.blueprint.as_read(params), layout.replicated), put(frozen, layout.replicated)
     sampling = pipeline.sampling(run.config.sampler, (run.data.height, run.data.width))
-    generate = jitted_sampling(sampling, layout)
+    generate = Sampler(sampling, layout)
 
     def seconds(count: int, calls: int) -> float:
         rows = synthetic.made_up(synthetic.request_shapes(run.data, pipeline, count))
-        inputs, knobs = put((rows, np.arange(count)), layout.by_row), Knobs(calls, run.guidance)
-        return timing.typical_seconds(lambda: generate(*weights, *inputs, np.uint32(0), knobs))
+        rows, indices = put((rows, np.arange(count)), layout.by_row)
+        knobs = Knobs(np.int32(calls), np.float32(run.guidance))
+        return timing.typical_seconds(lambda: generate(*weights, rows, indices, np.uint32(0), knobs))
 
     for calls in map(sampling.calls, step_counts):
         for_batch = seconds(count, calls)

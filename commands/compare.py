@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Mapping
 
+import jax
+
 from common.errors import require
 from common.evaluation.compare import compare
 from common.evaluation.tables import markdown_table
@@ -10,4 +12,5 @@ from common.evaluation.tables import markdown_table
 
 def run(workdirs: list[str], out: str, overrides: Mapping[str, str]) -> None:
     require(not overrides, "compare reads each run's own config. Leave out the --config flags.")
-    print(markdown_table(compare(workdirs, out)), file=sys.stderr)
+    if jax.process_index() == 0:
+        print(markdown_table(compare(workdirs, out)), file=sys.stderr)

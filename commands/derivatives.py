@@ -10,17 +10,18 @@ import jax
 import jax.numpy as jnp
 from etils import epath
 
-from commands import setup
-from common import outputs, timing
+from commands import data, setup
+from common import timing
 from common.arrays import row_keys
 from common.backend import compiler
 from common.config import PRECISIONS, override
 from common.errors import require
 from common.evaluation.plots import line_plot
 from common.evaluation.tables import markdown_table, write_csv
+from common.ownership import Output
 from common.pipeline import load_all
 from common.workdir import Run
-from input_pipeline import loader, sources
+from input_pipeline import loader
 from tim.derivatives import finite_difference, push_forward
 from tim.losses import draw_rows
 from tim.objectives import OBJECTIVES
@@ -30,13 +31,12 @@ DEFAULT_COUNT = 32
 
 
 def run(workdir: str, overrides: Mapping[str, str], out: str, count: int | None) -> None:
-    folder = epath.Path(out).expanduser()
-    outputs.check_replaceable(folder)
+    output = Output(epath.Path(out).expanduser(), "derivatives")
+    output.require_replaceable()
     model = setup.open_model(workdir, overrides)
     require(model.run.config.get("method") != "sdb", "An SDB model has no df/dt. Give a TiM or an any-step bridge.")
-    batches = loader.train_batches(
-        sources.open_dataset(model.run.config.data), batch_size=count or DEFAULT_COUNT, seed=0
-    )
+    dataset = data.of_run(model.run, workdir, overrides, "train", accept=True)
+    batches = loader.train_batches(dataset, batch_size=count or DEFAULT_COUNT, seed=0)
     batch = {name: x for name, x in model.pipeline.on_host(next(batches)).items() if name != "caption"}
     batches.close()
     frozen = load_all({name: x for name, x in model.pipeline.frozen_for_training(batch).items() if name != "repa"})
@@ -56,7 +56,7 @@ def run(workdir: str, overrides: Mapping[str, str], out: str, count: int | None)
             results.append(kind | {"relative_error": error, "seconds": seconds})
             print(json.dumps(results[-1]))
     print(markdown_table(results), file=sys.stderr)
-    with outputs.replacing(folder, {"workdir": workdir, "checkpoint_step": model.step}) as staging:
+    with output.replacing({"workdir": workdir, "checkpoint_step": model.step}) as staging:
         _write(staging, results)
 
 

@@ -1,5 +1,6 @@
 """`evaluate`: scores a workdir at several step counts, or any images against any others."""
 
+import functools
 import json
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -10,7 +11,7 @@ import numpy as np
 from absl import logging
 from etils import epath
 
-from commands import rows, setup
+from commands import data, rows, setup
 from common.data import Batch, to_uint8
 from common.errors import require
 from common.evaluation.features import default_features
@@ -21,6 +22,8 @@ from common.jsonl import append_line, read_lines
 from common.model import Model
 from common.workdir import HUB_PREFIX, Run
 from input_pipeline import files, loader, sources
+from input_pipeline.dataset import Dataset
+from input_pipeline.images import unopened
 
 SAMPLES_PER_SOURCE = 4  # AFD needs several
 RECORD = "evaluations.jsonl"
@@ -37,6 +40,7 @@ def run(
     seed: int,
     guidance: float | None,
     sampler: str | None,
+    accept_changed_data: bool,
 ) -> None:
     require(bool(workdir) != bool(samples), "evaluate needs either --workdir, or --samples with --reference.")
     if samples:
@@ -49,24 +53,26 @@ def run(
     flags |= {"features": features, "sampler": sampler}  # type: ignore[dict-item]
     model = setup.open_model(str(workdir), {**overrides, **{field: x for field, x in flags.items() if x}})
     record = None if str(workdir).startswith(HUB_PREFIX) else epath.Path(str(workdir)).expanduser()
-    report(scorer(model.run, record, reference)(model, seed=seed, guidance=guidance))
+    split = model.run.config.evaluate_split
+    scored = functools.partial(data.of_run, model.run, str(workdir), overrides, split, accept_changed_data)
+    report(scorer(model.run, record, scored, reference)(model, seed=seed, guidance=guidance))
 
 
 def scorer(
-    run: Run, workdir: epath.Path | None, reference: str | None = None
+    run: Run, workdir: epath.Path | None, open_split: Callable[[], Dataset], reference: str | None = None
 ) -> Callable[..., Iterator[dict[str, Any]]]:
     """A function from a model to one result for each step count. Results are also kept in the workdir."""
-    config, data = run.config, run.data
-    dataset = rows.open_split(config, config.evaluate_split) if rows.needs_data(run) or not reference else None
+    config, spec = run.config, run.data
+    dataset = open_split() if rows.needs_data(run) or not reference else None
     if reference:
-        images = _image_set(reference, data.channels)
+        images = _image_set(reference, spec.channels)
     else:
         assert dataset
         has_pixels = "image" in next(rows.examples(dataset, 1))
         require(has_pixels, f"{config.data.source} holds latents alone. Give the images as --reference.")
         description = f"{config.data.source} ({config.evaluate_split})"
         images = ImageSet(description, dataset.fingerprint, lambda: loader.ordered_batches(dataset, 64))
-    automatic = default_features(data.height, data.width, data.channels)
+    automatic = default_features(spec.height, spec.width, spec.channels)
     judge = Scorer(automatic if config.features == "auto" else config.features, images)
     judge.read_reference()  # now, not hours into training
 
@@ -95,9 +101,11 @@ def scorer(
     return score
 
 
-def during_training(run: Run, workdir: epath.Path) -> Callable[[Model], dict[str, float]]:
+def during_training(
+    run: Run, workdir: epath.Path, open_split: Callable[[], Dataset]
+) -> Callable[[Model], dict[str, float]]:
     """Scalars for the metric writers. It also redraws quality.png."""
-    score = scorer(run, workdir)
+    score = scorer(run, workdir, open_split)
 
     def scalars(model: Model) -> dict[str, float]:
         results = list(score(model))
@@ -117,8 +125,8 @@ def _plot_quality(workdir: epath.Path, protocol: dict[str, Any]) -> None:
     """Only scores made as the newest was share its axes."""
     curves: dict[str, dict[int, float]] = {}
     newest = json.loads(json.dumps(protocol))
-    for result in read_lines(workdir / RECORD):
-        step = result["protocol"]["checkpoint_step"]
+    for result in read_lines(workdir / RECORD, steps=int, protocol=dict):
+        step = result["protocol"].get("checkpoint_step")
         if result["protocol"] == newest | {"checkpoint_step": step} and step <= newest["checkpoint_step"]:
             curves.setdefault(f"{result['steps']}-step sampling", {})[step] = result["frechet"]
     series = {label: (sorted(points), [points[step] for step in sorted(points)]) for label, points in curves.items()}
@@ -154,8 +162,13 @@ def _image_set(path: str, channels: int) -> ImageSet:
     def batches() -> Iterator[Batch]:
         return ({"image": pixels[np.newaxis]} for _, pixels in sources.read_sources(path, channels))
 
-    stats = [(name, epath.Path(file).stat()) for name, file in files.find_images(path).items()]
-    fingerprint = [(name, stat.length, stat.mtime) for name, stat in stats]
+    fingerprint = []
+    for name, file in files.find_images(path).items():
+        try:
+            stat = epath.Path(file).stat()
+        except OSError as error:
+            raise unopened(file, error) from None
+        fingerprint.append((name, stat.length, stat.mtime))
     return ImageSet(path, ascii((str(files.expand(path).resolve()), channels, fingerprint)), batches)
 
 

@@ -13,16 +13,16 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from commands import rows, setup, synthetic
-from common import outputs
 from common.choices import parse
 from common.config import override
 from common.errors import UserError
 from common.evaluation.tables import markdown_table
-from common.model import jitted_sampling
+from common.ownership import Output
 from common.pipeline import Knobs
 from common.planning import h100
 from common.planning.advice import flags_to_fit
 from common.planning.floor import cost_of
+from common.sampler import Sampler
 from common.step import Trainer, peak_bytes
 from common.workdir import Run
 from input_pipeline import sources
@@ -30,9 +30,9 @@ from input_pipeline.buckets import scaled_batch_size
 
 
 def run(config: ConfigDict, gpus: int, count: int | None, out: str | None) -> None:
-    folder = epath.Path(out).expanduser() if out else None
-    if folder:
-        outputs.check_replaceable(folder)
+    output = Output(epath.Path(out).expanduser(), "plan") if out else None
+    if output:
+        output.require_replaceable()
     if parse(config.parallel, "parallel").name == "pmap":  # which cannot be compiled ahead, and does the same work
         config = override(config, {"parallel": "mesh"})
     with h100.imagined(gpus):
@@ -68,8 +68,8 @@ def run(config: ConfigDict, gpus: int, count: int | None, out: str | None) -> No
     }
     print(json.dumps(result))
     print(_summary(result, config.steps), file=sys.stderr)
-    if folder:
-        with outputs.replacing(folder, result) as staging:
+    if output:
+        with output.replacing(result) as staging:
             for name, text in programs.items():
                 (staging / f"{name}.hlo").write_text(text)
 
@@ -113,9 +113,10 @@ def _sampling(run: Run, trainer: Trainer, count: int) -> Any:
     weights = jax.eval_shape(pipeline.blueprint.as_read, pipeline.blueprint.shapes)
     whole = _placed((weights, synthetic.frozen_shapes(pipeline.frozen_for_sampling)), layout.replicated)
     requests = synthetic.request_shapes(run.data, pipeline, count), np.zeros(count, np.int32)
-    settings = np.uint32(0), Knobs(np.int32(1), np.float32(1), np.float32(1))
-    generate = jitted_sampling(pipeline.sampling(run.config.sampler, (run.data.height, run.data.width)), layout)
-    return h100.compiled(generate, *whole, *_placed(requests, layout.by_row), *_placed(settings, layout.replicated))
+    settings = np.uint32(0), Knobs(np.int32(1), np.float32(1), np.float32(0), np.float32(1))
+    sampler = Sampler(pipeline.sampling(run.config.sampler, (run.data.height, run.data.width)), layout)
+    arguments = *whole, *_placed(requests, layout.by_row), *_placed(settings, layout.replicated)
+    return h100.compiled(sampler.leg, *arguments, _placed(sampler.state_shapes(count), layout.by_row))
 
 
 def _summary(result: dict[str, Any], steps: int) -> str:

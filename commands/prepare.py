@@ -20,7 +20,8 @@ def run(config: ConfigDict, out: str) -> None:
     report = prepare.prepare(
         config.data, out, encode=encode, encoders=encoders, keep_pixels=keep_pixels, devices=devices
     )
-    print(json.dumps(report))
+    if jax.process_index() == 0:
+        print(json.dumps(report))
     counts = *report["examples"].values(), len(report["bad_files"])
     logging.info("%d training and %d held-out examples; %d bad files.", *counts)
     logging.info("Train with --config.data.source=%s", out)

@@ -4,20 +4,13 @@ import itertools
 from collections.abc import Iterator
 
 import numpy as np
-from ml_collections import ConfigDict
 
 from common.data import Batch, to_float
-from common.errors import require
 from common.workdir import Run
-from input_pipeline import loader, sources
+from input_pipeline import loader
 from input_pipeline.dataset import Dataset, unstack
 
-
-def open_split(config: ConfigDict, split: str) -> Dataset:
-    dataset = sources.open_dataset(config.data, split)
-    fix = "Add a val/ folder, give --sources or --reference, or score with --config.evaluate_split=train."
-    require(len(dataset), f"{config.data.source} has no held-out images. {fix}")
-    return dataset
+TEXT_KEYS = ("caption", "text", "text_mask")  # prepared data has the last two, and then needs no text encoder
 
 
 def examples(dataset: Dataset, count: int | None = None) -> Iterator[Batch]:
@@ -37,7 +30,7 @@ def for_run(run: Run, dataset: Dataset | None, count: int, repeats: int = 1) -> 
         repeats = max(repeats, -(-count // len(dataset)))
         return itertools.islice(from_pairs(dataset, repeats, -(-count // repeats)), count)
     if dataset and run.data.captioned:
-        rows = [{"caption": example["caption"]} for example in examples(dataset, count)]
+        rows = [{key: example[key] for key in TEXT_KEYS if key in example} for example in examples(dataset, count)]
     return itertools.islice(itertools.cycle(rows), count)
 
 

@@ -1,5 +1,6 @@
 """`sample`: images from a workdir, as PNGs or one .npz."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,15 +12,18 @@ from absl import logging
 from etils import epath
 
 from commands import setup
-from common import outputs, pictures
+from common import limits, outputs, pictures
 from common.config import read_size
 from common.data import Batch, to_float, to_uint8
 from common.errors import require
-from common.files import write_atomically
+from common.ownership import MANIFEST, Output
+from input_pipeline import files
 
 DEFAULT_STEPS = 4
 DEFAULT_COUNT = 64
 TRACED_IMAGES = 8
+
+Named = Iterator[tuple[str, np.ndarray]]
 
 
 def run(
@@ -33,37 +37,63 @@ def run(
     sources: str | None,
     size: str | None,
     trace: bool,
+    accept_changed_data: bool,
     **options: Any,
 ) -> None:
-    path = epath.Path(out).expanduser()
+    output = Output(epath.Path(out).expanduser(), "sample")
+    suffix = output.path.suffix.lower()
     require(steps is None or len(steps) == 1, "sample takes one number as --steps.")
-    require(path.suffix == ".png" or not trace, "--trace writes one picture. Give an --out that ends in .png.")
-    require(trace or path.suffix == ".npz" or not path.is_file(), f"{path} is a file. Give a folder or an .npz.")
+    require(suffix == ".png" or not trace, "--trace writes one picture. Give an --out that ends in .png.")
+    require(
+        suffix == ".png" or not files.is_image(out), f"sample writes no {suffix}. Give a .png, an .npz or a folder."
+    )
     options["steps"] = setup.whole_numbers(steps, "steps")[0] if steps else DEFAULT_STEPS
     options["size"] = read_size(size, "--size") if size else None
-    outputs.check_replaceable(path)
+    found = _sources_beside(output, sources) if sources else None
+    (output.require_replaceable_file if suffix in (".png", ".npz") else output.require_replaceable)()
     model = setup.open_model(workdir, overrides)
 
     if model.run.data.source_channels:
         require(labels is None and prompts is None, "A bridge takes --sources, not --labels or --prompts.")
-        rows, total = _bridge_rows(model, sources, count or 1, options["size"]), None
+        named = _read(found, model) if found else _held_out(model, workdir, overrides, accept_changed_data)
+        rows, total = _bridge_rows(model, named, count or 1, options["size"]), None
     else:
         require(sources is None, "Only a bridge takes --sources. This model generates from noise.")
         rows, total = _tim_rows(model, labels, prompts, count)
     if trace:
         picture = pictures.sampling_path(model, list(itertools.islice(rows, TRACED_IMAGES)), **options)
         if jax.process_index() == 0:
-            write_atomically(path, pictures.png_bytes(picture))
+            outputs.write_picture(output, picture)
         return
+    if suffix == ".png":
+        limits.at_most(
+            limits.IMAGES_ON_A_SHEET, "The number of images in one .png", total or (count or 1) * len(found or "1")
+        )
 
     batches = _as_pixels(model, model.generate(rows, **options), total)
     if jax.process_index():
         written = sum(len(batch["image"]) for batch in batches)  # every host computes, and the first writes
-    elif path.suffix == ".npz":
-        written = outputs.write_npz(path, batches)
+    elif suffix in (".png", ".npz"):
+        written = (outputs.write_sheet if suffix == ".png" else outputs.write_npz)(output, batches)
     else:
-        written = outputs.write_pngs(path, batches, options | {"workdir": workdir, "checkpoint_step": model.step})
-    logging.info("Wrote %d images to %s.", written, path)
+        written = outputs.write_pngs(output, batches, options | {"workdir": workdir, "checkpoint_step": model.step})
+    logging.info("Wrote %d images to %s.", written, output.path)
+
+
+def _sources_beside(output: Output, path: str) -> dict[str, str]:
+    """name → file, without the subfolders of earlier samples. No source may be among what `output` replaces."""
+    found, top = files.find_images(path), files.before_wildcards(files.expand(path))[0]
+
+    @functools.cache
+    def is_samples(folder: epath.Path) -> bool:
+        inside = len(folder.parts) > len(top.parts)
+        return inside and ((folder / MANIFEST).exists() or is_samples(folder.parent))
+
+    others = {name: file for name, file in found.items() if not is_samples(epath.Path(file).parent)}
+    others = {name: file for name, file in others.items() if not output.holds(file, follow_link=False)} or found
+    for file in others.values():
+        require(not output.holds(file), f"--out={output.path} would replace the source {file}. Give another --out.")
+    return others
 
 
 def _tim_rows(model: Any, labels: list[str] | None, prompts: str | None, count: int | None) -> tuple[Any, int]:
@@ -77,16 +107,20 @@ def _tim_rows(model: Any, labels: list[str] | None, prompts: str | None, count: 
     return (row | {"name": f"{i:0{digits}d}"} for i, row in enumerate(rows)), total
 
 
-def _bridge_rows(model: Any, path: str | None, repeats: int, size: tuple[int, int] | None) -> Iterator[Batch]:
-    if path:
-        from input_pipeline.sources import read_sources
+def _read(found: dict[str, str], model: Any) -> Named:
+    from input_pipeline.sources import read_images
 
-        named = ((name, to_float(pixels)) for name, pixels in read_sources(path, model.run.data.source_channels))
-    else:
-        from commands import rows
+    return ((name, to_float(pixels)) for name, pixels in read_images(found, model.run.data.source_channels))
 
-        config = model.run.config
-        named = ((row["name"], row["source"]) for row in rows.from_pairs(rows.open_split(config, "held_out"), 1))
+
+def _held_out(model: Any, workdir: str, overrides: Mapping[str, str], accept_changed_data: bool) -> Named:
+    from commands import data, rows
+
+    dataset = data.of_run(model.run, workdir, overrides, "held_out", accept_changed_data)
+    return ((row["name"], row["source"]) for row in rows.from_pairs(dataset, 1))
+
+
+def _bridge_rows(model: Any, named: Named, repeats: int, size: tuple[int, int] | None) -> Iterator[Batch]:
     for number, (name, source) in enumerate(named):
         row = model.request(source, size) | {"source_id": np.int32(number)}
         for repeat in range(repeats):

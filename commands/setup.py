@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 from ml_collections import ConfigDict
 
 import configs
+from common import limits
 from common.config import override, run_file
 from common.errors import require
+from common.stored import config_fault
 from common.workdir import Run, locate, read_run
 
 if TYPE_CHECKING:
@@ -19,7 +21,10 @@ SHIPPED_CONFIGS = Path(configs.__file__).parent
 
 
 def read_config(name: str, overrides: Mapping[str, Any]) -> ConfigDict:
-    return override(run_file(name, SHIPPED_CONFIGS, "get_config")(), overrides)
+    config = run_file(name, SHIPPED_CONFIGS, "get_config")()
+    require(isinstance(config, ConfigDict), f"{name} must return base.tim(...) or base.bridge(...).")
+    require(not (fault := config_fault(config)), f"In {name}, {fault}. configs/base.py lists the fields.")
+    return override(config, overrides)
 
 
 def package(config: ConfigDict, module: str) -> Any:
@@ -52,7 +57,9 @@ def encoders(run: Run) -> dict[str, str]:
     return {field: run.config[field] for field in fields if run.config.get(field, "none") != "none"}
 
 
-def whole_numbers(values: Sequence[str], flag: str, least: int = 1) -> tuple[int, ...]:
-    valid = values and all(value.isdecimal() and int(value) >= least for value in values)
-    require(valid, f"--{flag} takes whole numbers from {least} up, not {','.join(values)!r}.")
+def whole_numbers(
+    values: Sequence[str], flag: str, least: int = 1, most: int = limits.SAMPLING_STEPS
+) -> tuple[int, ...]:
+    valid = values and all(value.isdecimal() and len(value) < 20 and least <= int(value) <= most for value in values)
+    require(valid, f"--{flag} takes whole numbers from {least} to {most:,}, not {','.join(values)!r}.")
     return tuple(map(int, values))

@@ -1,7 +1,7 @@
 """`train`: joins a config's data, pipeline and evaluation to the one training loop."""
 
 import functools
-from collections.abc import Collection, Generator
+from collections.abc import Generator, Mapping
 
 import jax
 import numpy as np
@@ -9,32 +9,47 @@ from absl import logging
 from etils import epath
 from ml_collections import ConfigDict
 
-from commands import evaluate, rows, setup, superseded
+from commands import data, evaluate, rows, setup
 from common import loop
+from common.config import override
 from common.data import Batch
-from common.errors import require
+from common.errors import require, unknown
 from common.model import NEEDED_FOR_GUIDANCE, Model
 from common.modules import Params
-from common.pipeline import Pipeline
+from common.pipeline import Pipeline, with_stored
 from common.step import Trainer
-from common.workdir import Run, check_inheritable, check_trainable, has_checkpoint, locate, read_run
+from common.workdir import (
+    Run,
+    check_folder,
+    check_inheritable,
+    check_trainable,
+    has_checkpoint,
+    inheriting,
+    locate,
+    read_run,
+)
 from input_pipeline import loader, sources
 from input_pipeline.dataset import Dataset
 
 EXAMPLES_FOR_STATISTICS = 2000
 
 
-def run(config: ConfigDict, overrides: Collection[str], workdir: str) -> int:
+def run(config: ConfigDict | None, overrides: Mapping[str, str], workdir: str, accept_changed_data: bool) -> int:
     folder = epath.Path(workdir).expanduser()
-    return train(superseded.keep(config, overrides, folder), folder)
+    if config is not None:
+        return train(inheriting(config, overrides, folder), folder, accept_changed_data)
+    require((folder / "config.json").exists(), f"{folder} holds no run to resume. To begin one, add --config=FILE.")
+    stored = override(read_run(folder).config, overrides)
+    return train(stored, folder, accept_changed_data, stored_source="data.source" not in overrides)
 
 
-def train(config: ConfigDict, folder: epath.Path) -> int:
+def train(config: ConfigDict, folder: epath.Path, accept_changed_data: bool, stored_source: bool = False) -> int:
     """The exit status: 0, or 128 + the signal that stopped it."""
-    dataset = sources.open_dataset(config.data)
+    check_folder(folder)
+    dataset, held_out, record_data = data.for_training(config, folder, stored_source, accept_changed_data)
     examples = rows.examples(dataset, EXAMPLES_FOR_STATISTICS)
     run = setup.package(config, "pipeline").fit_to_data(Run(config, dataset.spec), examples, folder)
-    pipeline = setup.build(run)
+    pipeline = with_stored(setup.build(run), dataset.constants)
     trainer = Trainer(run.config, pipeline)
     _check_data(run, pipeline, dataset)
     check_trainable(folder, run)
@@ -52,10 +67,20 @@ def train(config: ConfigDict, folder: epath.Path) -> int:
             process_count=jax.process_count(),
         )
 
-    shown = (rows.needs_data(run) and sources.open_dataset(config.data, "held_out")) or dataset
+    shown = held_out or dataset
     preview = list(rows.for_run(run, shown, 20 if run.data.width <= 32 else 8)) if config.sample_every else []
-    scores = evaluate.during_training(run, folder) if config.evaluate_every else lambda model: {}
-    job = loop.Job(run, trainer, batches, preview, scores, functools.partial(_inherited, run, pipeline))
+
+    def scored() -> Dataset:
+        if config.evaluate_split not in sources.SPLITS:
+            raise unknown("evaluate_split", config.evaluate_split, sources.SPLITS)
+        return (
+            dataset
+            if config.evaluate_split == "train"
+            else data.untrained(held_out, dataset, config, folder, accept_changed_data)
+        )
+
+    scores = evaluate.during_training(run, folder, scored) if config.evaluate_every else lambda model: {}
+    job = loop.Job(run, trainer, batches, preview, scores, functools.partial(_inherited, run, pipeline), record_data)
     if signal := loop.train(job, folder):
         return 128 + signal
     if config.sample_every:

@@ -1,10 +1,19 @@
 """Row-wise operations on batches. Every example has its own key, so batch size and device count change nothing."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
+
+Loop = Callable[[Any, Callable[[Array, Any], Any], Any], Any]  # (count, advance(i, state), the first state) → the last
+
+
+def all_steps(count: Any, advance: Callable[[Array, Any], Any], state: Any) -> Any:
+    return jax.lax.fori_loop(0, count, advance, state)
 
 
 def per_row(values: ArrayLike, like: Array) -> Array:

@@ -27,7 +27,7 @@ def parse(text: str, field: str) -> Choice:
             case ast.Call(ast.Name(name), args, keywords):
                 kwargs = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in keywords}
                 return Choice(name, tuple(map(ast.literal_eval, args)), kwargs)
-    except (SyntaxError, ValueError):
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):  # the last two, if deeply nested
         pass
     raise UserError(f"Cannot read {field} {text!r}. Write name or name(argument=value), with text in quotes.")
 

@@ -11,11 +11,20 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from common import limits
 from common.errors import UserError, require, unknown
 
 POSITIVE = ("steps", "batch_size", "accumulate", "log_every", "checkpoint_every", "keep_checkpoints", "learning_rate")
 SHARES = ("ema", "condition_dropout", "dropout", "data.held_out_share")
 PRECISIONS = ("float32", "bfloat16")
+LIMITS = {
+    **dict.fromkeys(("sample_steps", "evaluate_steps"), limits.SAMPLING_STEPS),
+    **dict.fromkeys(("batch_size", "accumulate"), limits.BATCH),
+    **dict.fromkeys(("time_shift_base", "repa_hidden"), limits.WIDTH),
+    "steps": limits.TRAINING_STEPS,
+    "evaluate_count": limits.IMAGES,
+    "data.workers": limits.WORKERS,
+}
 
 
 def run_file(name: str, shipped: Path, function: str) -> Any:
@@ -56,7 +65,7 @@ def override(config: ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
 def read_size(text: str, name: str) -> tuple[int, int]:
     """`256` or `256x384` → (height, width)."""
     sides = text.lower().replace("×", "x").split("x")
-    valid = len(sides) <= 2 and all(side.isdecimal() for side in sides)
+    valid = len(sides) <= 2 and all(side.isdecimal() and len(side) < 10 for side in sides)
     require(valid, f"{name} must be a side or HEIGHTxWIDTH, such as 256 or 256x384, not {text!r}.")
     return int(sides[0]), int(sides[-1])
 
@@ -65,6 +74,7 @@ def sides(size: Any, field: str = "data.image_size") -> tuple[int, int]:
     both = tuple(size) if isinstance(size, tuple | list) else (size, size)
     valid = len(both) == 2 and all(isinstance(side, int) and side > 0 for side in both)
     require(valid, f"{field} takes a positive whole number or (height, width), not {size!r}.")
+    limits.at_most(limits.SIDE, field, *both)
     return both[0], both[1]
 
 
@@ -78,7 +88,7 @@ def _read(name: str, text: str, current: Any) -> Any:
         return height if height == width else (height, width)
     try:
         value = ast.literal_eval(text.capitalize() if isinstance(current, bool) else text)
-    except (SyntaxError, ValueError):
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         value = None
     match current, value:
         case bool(), bool():
@@ -107,6 +117,14 @@ def _check(fields: Mapping[str, Any]) -> None:
             require(counts, f"Config field {name} must list positive step counts, not {value}.")
         elif isinstance(value, int | float) and name != "data.workers":
             require(value >= 0, f"Config field {name} must not be negative, as {value} is.")
+    for name in fields.keys() & LIMITS.keys():
+        values = fields[name] if isinstance(fields[name], tuple | list) else [fields[name]]
+        limits.at_most(LIMITS[name], f"Config field {name}", *values)
+    if "guidance_interval" in fields:
+        interval = fields["guidance_interval"]
+        require(
+            all(isinstance(end, int | float) for end in interval), f"guidance_interval takes numbers, not {interval}."
+        )
     require(fields["seed"] < 2**32, "Config field seed must be below 2**32.")
     if fields["remat"] not in (False, "elementwise", True):
         raise unknown("remat", str(fields["remat"]), ("False", "elementwise", "True"))

@@ -3,28 +3,32 @@
 import json
 
 import jax
+import numpy as np
 from etils import epath
 
 from common.errors import require
-from common.files import write_atomically
+from common.files import read_object, write_atomically
+from common.hosts import barrier
 from common.modules import Params
-from common.parallel import barrier, mesh, put
+from common.ownership import Output
+from common.parallel import mesh, put
 from common.weights import read_tensors, write_tensors
-from common.workdir import WEIGHTS, Run, has_checkpoint
+from common.workdir import WEIGHTS, Run
 
 UNFINISHED = ".config.json"
 
 
 def check_empty(out: epath.Path) -> None:
     """An export that was cut short before its config.json counts as empty."""
-    names = {entry.name for entry in out.iterdir()} if out.is_dir() else set()
-    unfinished = {UNFINISHED, WEIGHTS} if UNFINISHED in names else set()
-    free = (out.is_dir() or not out.exists()) and all(name.endswith(".partial") for name in names - unfinished)
-    require(free, f"{out} is not empty. Give a new folder.")
+    unfinished = (WEIGHTS,) if (out / UNFINISHED).exists() else ()
+    Output(out, "export", fix="Give a new folder.").require_new(unfinished)
 
 
 def write_export(out: epath.Path, run: Run, params: Params, step: int) -> None:
     check_empty(out)
+    for name, value in params.items():
+        message = f"The weights in {name} are not finite, so there is nothing to keep. Use an earlier checkpoint."
+        require(np.isfinite(np.asarray(value)).all(), message)
     barrier("checked")
     if jax.process_index() == 0:
         write_atomically(out / UNFINISHED, json.dumps(run.to_json() | {"step": step}, indent=2).encode())
@@ -43,8 +47,7 @@ def read_weights(folder: epath.Path, shapes: dict[str, jax.ShapeDtypeStruct]) ->
             require(fits, f"Tensor {name} in {folder / WEIGHTS} does not fit the network of its config.")
         # Each is let go once it is on the devices.
         params = {name: jax.block_until_ready(put(tensors.pop(name), replicated)) for name in shapes}
-        return params, json.loads((folder / "config.json").read_text())["step"]
-    require(has_checkpoint(folder), f"{folder} has no checkpoint yet. Train until its first one is saved.")
+        return params, read_object(folder / "config.json", "Copy it again.").get("step", 0)
     from common.checkpoints import read_ema  # Orbax takes a while to import
 
     return read_ema(folder, {name: shape.update(sharding=replicated) for name, shape in shapes.items()})

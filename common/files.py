@@ -1,19 +1,34 @@
 """Files, on a disk or in a bucket, that readers see whole or not at all."""
 
 import contextlib
+import json
+import os
 import tempfile
 import uuid
 from collections.abc import Iterator
 from typing import IO, Any
 
+import fsspec.config
 from etils import epath
+
+from common.errors import UserError
+
+PARTIAL = ".partial"
+DEEPEST_JSON = 32
+
+
+def configure_buckets() -> None:
+    """Before the first use of one."""
+    os.environ.setdefault("EPATH_USE_TF", "false")  # or, with the tfds extra, TensorFlow would take gcsfs's place
+    # Or gcsfs would keep a folder's listing for ever, and never see what Orbax or another host writes there.
+    fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
 
 
 @contextlib.contextmanager
 def open_atomically(path: epath.PathLike) -> Iterator[IO[Any]]:
     path = epath.Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.parent / f".{uuid.uuid4().hex}.partial"
+    partial = path.parent / f".{uuid.uuid4().hex}{PARTIAL}"
     try:
         with partial.open("wb") as file:
             yield file
@@ -23,7 +38,7 @@ def open_atomically(path: epath.PathLike) -> Iterator[IO[Any]]:
 
 
 def write_atomically(path: epath.PathLike, contents: bytes) -> None:
-    with open_atomically(path) as file:
+    with epath.Path(path).open("wb") if is_remote(path) else open_atomically(path) as file:  # an upload is atomic
         file.write(contents)
 
 
@@ -39,3 +54,36 @@ def on_local_disk(path: epath.Path) -> Iterator[epath.Path]:
         return
     with tempfile.TemporaryDirectory() as scratch:
         yield path.copy(epath.Path(scratch) / path.name)
+
+
+def files_under(folder: epath.Path) -> list[str]:
+    """Relative paths, sorted. A link to a folder counts as a file."""
+    found, top = [], str(folder).rpartition("://")[2]
+    for root, folders, names in folder.walk():
+        inside = os.path.relpath(str(root).rpartition("://")[2], top)
+        links = [name for name in folders if os.path.islink(root / name)]
+        found += [os.path.normpath(f"{inside}/{name}") for name in names + links if name]
+    return sorted(found)
+
+
+def parse_object(text: str | bytes) -> dict[str, Any]:
+    """One JSON object, or a ValueError, also for nesting that would overflow the stack of whatever reads it."""
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    if not isinstance(value, dict):
+        raise ValueError("it is not a JSON object")
+    level: list[Any] = [value]
+    for _ in range(DEEPEST_JSON):
+        level = [x for y in level for x in (y.values() if isinstance(y, dict) else y) if isinstance(x, dict | list)]
+        if not level:
+            return value
+    raise ValueError("it is nested too deeply")
+
+
+def read_object(path: epath.Path, fix: str) -> dict[str, Any]:
+    try:
+        return parse_object(path.read_bytes())
+    except (FileNotFoundError, IsADirectoryError, ValueError) as error:
+        raise UserError(f"{path} is missing or damaged ({error}). {fix}") from None

@@ -1,33 +1,43 @@
-"""Files of one JSON object a line, which a kill or a full disk may have cut short."""
+"""Files of one JSON object a line, which a kill, a crash or a full disk may have damaged."""
 
-import contextlib
 import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from absl import logging
 from etils import epath
 
-from common.files import write_atomically
+from common.files import is_remote, parse_object, write_atomically
 
 
-def read_lines(path: epath.Path) -> list[dict[str, Any]]:
-    *whole, last = path.read_text().split("\n") if path.exists() else [""]
-    lines = [json.loads(line) for line in whole if line]
-    with contextlib.suppress(ValueError):
-        lines.append(json.loads(last))
+def read_lines(path: epath.Path, **needed: type) -> list[dict[str, Any]]:
+    """The lines that are whole, and that have the `needed` keys with those types."""
+    # After a power cut, a file system leaves NULs where it had not yet written.
+    texts = list(filter(bytes.strip, path.read_bytes().replace(b"\0", b"\n").split(b"\n"))) if path.exists() else []
+    lines = []
+    for text in texts:
+        try:
+            line = parse_object(text)
+        except ValueError:
+            continue
+        if all(isinstance(line.get(key), kind) for key, kind in needed.items()):
+            lines.append(line)
+    if len(lines) < len(texts):
+        logging.warning("Leaving out %d damaged lines of %s.", len(texts) - len(lines), path)
     return lines
 
 
-def write_lines(path: epath.Path, lines: Iterable[Mapping[str, Any]]) -> None:
-    write_atomically(path, "".join(json.dumps(line) + "\n" for line in lines).encode())
+def encoded(lines: Iterable[Mapping[str, Any]]) -> bytes:
+    return "".join(json.dumps(line) + "\n" for line in lines).encode()
 
 
 def append_line(path: epath.Path, line: Mapping[str, Any]) -> None:
-    if path.exists() and (length := path.stat().length):
-        with path.open("rb") as file:
-            file.seek(length - 1)
-            whole = file.read() == b"\n"
-        if not whole:
-            write_lines(path, read_lines(path))
-    with path.open("a") as file:
-        file.write(json.dumps(line) + "\n")
+    if is_remote(path):  # where appending would erase the file
+        write_atomically(path, encoded([*read_lines(path), line]))
+        return
+    with open(path, "ab+") as file:
+        file.seek(max(0, file.tell() - 1))
+        if file.read(1) in (b"", b"\n"):
+            file.write(encoded([line]))
+        else:
+            write_atomically(path, encoded([*read_lines(path), line]))

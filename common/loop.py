@@ -15,16 +15,17 @@ import numpy as np
 import tqdm
 from absl import logging
 from etils import epath
-from jax.experimental import multihost_utils
 
 from common import lock, pictures
-from common.checkpoints import Checkpoints
+from common.checkpoints import Checkpoints, restore
+from common.config import override
 from common.data import Batch
 from common.errors import UserError
 from common.files import write_atomically
+from common.hosts import barrier, on_all_hosts
 from common.model import Model
 from common.modules import Params
-from common.parallel import barrier, put, require_fits
+from common.parallel import put, require_fits
 from common.pipeline import load_all
 from common.progress import Progress
 from common.step import State, Trainer
@@ -42,6 +43,7 @@ class Job(NamedTuple):
     preview_rows: list[Batch]
     evaluate: Callable[[Model], dict[str, float]]
     inherited: Callable[[], Params | None]
+    record_data: Callable[[], None]
 
 
 def train(job: Job, workdir: epath.Path) -> int:
@@ -54,21 +56,20 @@ def train(job: Job, workdir: epath.Path) -> int:
         barrier("checked")
         if leader:
             stack.enter_context(lock.exclusive(workdir))
-            if not has_checkpoint(workdir):
-                write_run(workdir, run)
         barrier("locked")
-        checkpoints = stack.enter_context(contextlib.closing(Checkpoints(workdir, run)))
-        start = checkpoints.latest or 0
+        (state, saved), start = restore(workdir, trainer.abstract_state) if has_checkpoint(workdir) else ((None, {}), 0)
+        if leader:
+            # A finished run too keeps new settings, such as its sampler.
+            write_run(workdir, Run(override(run.config, {"steps": max(start, run.config.steps)}), run.data))
+            job.record_data()
         if start >= run.config.steps:
             logging.info("%s is at step %d already. Raise --config.steps to train on.", workdir, start)
             return 0
-        if start:
-            logging.info("Resuming from step %d.", start)
-            if leader:
-                write_run(workdir, run)
-            state, saved = checkpoints.restore(trainer.abstract_state)
+        if state is None:
+            state = trainer.initial_state(job.inherited())
         else:
-            state, saved = trainer.initial_state(job.inherited()), {}
+            logging.info("Resuming from step %d.", start)
+        checkpoints = stack.enter_context(contextlib.closing(Checkpoints(workdir, run, start)))
         writer = stack.enter_context(contextlib.closing(open_writer(workdir, start)))
         stopped = _run_steps(job, workdir, state, Progress(**saved), checkpoints, writer, signals)
     return (signals[0] if signals else signal.SIGTERM) if stopped else 0
@@ -126,8 +127,8 @@ def _run_steps(
                 meter = _Meter()
             # A state that has begun to fail must not push out the good ones.
             if save and (not progress.skipped_in_a_row or step == config.steps):
-                writer.flush()
                 checkpoints.save(step, layout.leave(state), dataclasses.asdict(progress))
+                writer.flush()  # while the save goes on
             if stop:
                 logging.info("Stopped at step %d. Run the same command to resume.", step)
                 return True
@@ -200,7 +201,7 @@ def _agreed(stop: bool, step: int) -> bool:
     """Whether any host was told to stop. All must save the same step."""
     if jax.process_count() == 1:
         return stop
-    return step % STOP_CHECK_EVERY == 0 and bool(multihost_utils.process_allgather(np.array(stop)).any())
+    return step % STOP_CHECK_EVERY == 0 and not on_all_hosts(not stop)
 
 
 @contextlib.contextmanager

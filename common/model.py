@@ -12,19 +12,20 @@ import jax
 import numpy as np
 from absl import logging
 from etils import epath
-from jax.sharding import PartitionSpec as P
 
-from common import exports, runtime
-from common.arrays import padded_indices, row_keys
-from common.backend import allocator, compiler
+from common import exports, limits, runtime
+from common.arrays import padded_indices
+from common.backend import allocator
 from common.backend.selection import on_cpu
 from common.choices import parse
 from common.config import override
 from common.data import Batch
 from common.errors import require
+from common.files import configure_buckets
 from common.modules import Params
 from common.parallel import Layout, mesh, put
 from common.pipeline import Knobs, Pipeline, Sampling, load_all
+from common.sampler import Sampler
 from common.workdir import RELOCATABLE, RESUMABLE, Run, locate, read_run
 
 LARGEST_SIDE = 4096
@@ -48,6 +49,7 @@ class Model:
     def load(cls: type[Self], workdir: epath.PathLike, build: Callable[[Run], Pipeline], **overrides: Any) -> Self:
         runtime.enable_compilation_cache()
         runtime.skip_idle_plugins()
+        configure_buckets()
         folder = locate(workdir)
         stored = read_run(folder)
         run = Run(override(stored.config, overrides), stored.data)
@@ -98,12 +100,13 @@ class Model:
         """
         guidance = self.run.guidance if guidance is None else guidance
         require(isinstance(steps, numbers.Integral) and steps > 0, f"steps must be a positive integer, not {steps}.")
+        limits.at_most(limits.SAMPLING_STEPS, "steps", steps)
         require(isinstance(seed, numbers.Integral) and 0 <= seed < 2**32, f"seed must be in [0, 2**32), not {seed}.")
         require(math.isfinite(guidance), f"guidance must be finite, not {guidance}.")
         require(guidance == 1 or self.run.guidable, NEEDED_FOR_GUIDANCE)
         if (calls := self.sampling(sampler, size).calls(steps)) != steps:
             logging.warning("This sampler cannot make exactly %d network calls, and makes %d.", steps, calls)
-        knobs = Knobs(np.int32(calls), np.float32(guidance), np.float32(progress))
+        knobs = Knobs(np.int32(calls), np.float32(guidance), np.float32(0), np.float32(progress))
         launched = self._launched(rows, knobs, np.uint32(seed), size or self.size, sampler)
         # One batch ahead, so that an accelerator works while the caller does.
         return (_fetched(*current) for current, _ in itertools.pairwise(itertools.chain(launched, [()])))
@@ -129,7 +132,8 @@ class Model:
                 take = padded_indices(len(chunk), padded)
                 inputs = {name: encoded[name][take] for name in CONDITIONS if name in encoded}, first + take
                 jax.block_until_ready(images)  # or two batches' working memory would be held at once
-                images = generate(*weights, *put(inputs, self._layout.by_row), seed, knobs)
+                conditions, indices = put(inputs, self._layout.by_row)
+                images = generate(*weights, conditions, indices, seed, knobs)
                 yield batch, len(chunk), images
                 first += len(chunk)
 
@@ -137,20 +141,9 @@ class Model:
         pixels = PIXELS_PER_BATCH["cpu" if on_cpu() else "accelerator"]
         return self._layout.mesh.size * min(_power_of_two(pixels / math.prod(size)), LARGEST_BATCH)
 
-    def _compile(self, sampler: str | None, size: tuple[int, int]) -> Any:
+    def _compile(self, sampler: str | None, size: tuple[int, int]) -> Sampler:
         allocator.make_room()
-        return jitted_sampling(self.sampling(sampler, size), self._layout)
-
-
-def jitted_sampling(sampling: Sampling, layout: Layout) -> Any:
-    """(weights, frozen, rows, their indices, seed, knobs) → images, with the rows split over the devices."""
-
-    def generate(params: Params, frozen: Any, rows: Batch, indices: Any, seed: Any, knobs: Knobs) -> jax.Array:
-        return sampling.generate(params, frozen, rows, row_keys(jax.random.key(seed), indices), knobs)
-
-    split = layout.by_row.spec
-    on_each = layout.on_each_device(generate, (P(), P(), split, split, P(), P()), split)
-    return compiler.jit(on_each, out_shardings=layout.replicated)
+        return Sampler(self.sampling(sampler, size), self._layout)
 
 
 def _fetched(batch: Batch, count: int, padded: jax.Array) -> Batch:

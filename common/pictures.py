@@ -1,6 +1,7 @@
 """Labelled grids of images."""
 
 import io
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -8,10 +9,10 @@ from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from common.data import Batch, to_uint8
 from common.model import Model
+from common.ownership import picture_signature
 
 SMALLEST_CELL = 48
 GAP = 2
-SIGNATURE = "anystep"  # marks files that may be overwritten
 
 
 def grid(rows: Mapping[str, Sequence[np.ndarray] | np.ndarray]) -> np.ndarray:
@@ -31,6 +32,17 @@ def grid(rows: Mapping[str, Sequence[np.ndarray] | np.ndarray]) -> np.ndarray:
     return np.asarray(canvas)
 
 
+def sheet(images: Sequence[np.ndarray]) -> np.ndarray:
+    """Uint8 images, untouched, in about a square."""
+    columns = math.ceil(math.sqrt(len(images)))
+    height, width, channels = np.max([image.shape for image in images], 0) + (GAP, GAP, 0)
+    canvas = np.full((-(-len(images) // columns) * height, columns * width, channels), 255, np.uint8)
+    for number, image in enumerate(images):
+        top, left = number // columns * height, number % columns * width
+        canvas[top : top + image.shape[0], left : left + image.shape[1]] = image
+    return canvas[:-GAP, :-GAP]
+
+
 def by_steps(model: Model, rows: list[Batch], step_counts: Sequence[int]) -> np.ndarray:
     """The same noise at several step counts, between the sources and the targets if the rows have them."""
     calls = dict.fromkeys(model.sampling().calls(steps) for steps in step_counts)
@@ -47,9 +59,9 @@ def sampling_path(model: Model, rows: list[Batch], steps: int, most_frames: int 
 
 
 def png_bytes(pixels: np.ndarray) -> bytes:
-    file, info = io.BytesIO(), PngImagePlugin.PngInfo()
-    info.add_text("Software", SIGNATURE)
-    _pillow(pixels).save(file, "PNG", pnginfo=info, compress_level=3)
+    file, info, image = io.BytesIO(), PngImagePlugin.PngInfo(), _pillow(pixels)
+    info.add_text("Software", picture_signature(image))
+    image.save(file, "PNG", pnginfo=info, compress_level=3)
     return file.getvalue()
 
 

@@ -1,11 +1,13 @@
 """All that the one trainer knows of a method: a few pure functions."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jax import Array
 
+from common.arrays import Loop
 from common.data import Batch, DataSpec
 from common.modules import Blueprint, Params
 
@@ -29,13 +31,17 @@ class Knobs(NamedTuple):
 
     steps: Any
     guidance: Any = 1.0
-    progress: Any = 1.0  # the share of the steps to take; below 1, the result is a state on the way
+    begin: Any = 0.0  # the shares of the steps between which this call goes
+    end: Any = 1.0
 
 
 class Sampling(NamedTuple):
-    generate: Callable[[Params, dict[str, Any], Batch, Array, Knobs], Array]  # weights, frozen, rows, keys → images
+    # Weights, frozen, rows, their keys, knobs, and what runs the sampler's steps → the last state, as images or latents
+    generate: Callable[[Params, dict[str, Any], Batch, Array, Knobs, Loop], Array]
     calls: Callable[[int], int]  # the network calls that it makes when asked for so many
     name: str
+    state: Any  # the shapes of what the steps carry for one image
+    decode: Callable[[Any, Array], Array] | None = None  # the frozen `decoder` and latents → images
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +57,20 @@ class Pipeline:
     encoded_shapes: Callable[[tuple[int, int]], Batch] = lambda size: {}  # what `prepare` adds to an image of a size
     on_host: Callable[[Batch], Batch] = lambda batch: batch  # what cannot be compiled: captions → features
     inherit: Callable[[Params, DataSpec], Params] = lambda params, data: params  # another run's weights, made to fit
+
+
+def with_stored(pipeline: Pipeline, stored: dict[str, Any]) -> Pipeline:
+    """Frozen arrays that prepared data holds are taken from it, so that their encoder is never loaded."""
+
+    def replaced(frozen: dict[str, Frozen]) -> dict[str, Frozen]:
+        known = frozen.keys() & stored.keys()
+        return frozen | {name: frozen[name]._replace(load=functools.partial(stored.get, name)) for name in known}
+
+    return dataclasses.replace(
+        pipeline,
+        frozen_for_training=lambda batch: replaced(pipeline.frozen_for_training(batch)),
+        frozen_for_sampling=replaced(pipeline.frozen_for_sampling),
+    )
 
 
 def load_all(frozen: dict[str, Frozen]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Process-wide settings: the compilation cache, the allocator, the log and many hosts."""
+"""Process-wide settings: the compilation cache, the allocator and the log."""
 
 import importlib.metadata
 import importlib.util
@@ -6,14 +6,16 @@ import logging
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 import absl.logging
 import jax
 import tqdm
+from jax._src import compilation_cache
 
 from common.backend import allocator
 from common.cache import cache_dir
-from common.errors import UserError, require
+from common.files import configure_buckets
 
 NVIDIA_DEVICES = ("/dev/nvidia0", "/dev/nvidiactl", "/dev/dxg")  # the last is WSL's
 
@@ -22,11 +24,27 @@ def enable_compilation_cache() -> None:
     if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+        _drop_damaged_entries(cache_dir() / "xla")
+
+
+def _drop_damaged_entries(folder: Path) -> None:
+    """JAX writes an entry in place, and never replaces one that a kill has cut short. It has no setting for this."""
+    read = compilation_cache.get_executable_and_time
+
+    def read_or_drop(key: str, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return read(key, *args, **kwargs)
+        except Exception:  # from zlib, zstd or XLA
+            (folder / f"{key}-cache").unlink(missing_ok=True)
+            return None, None
+
+    compilation_cache.get_executable_and_time = read_or_drop  # type: ignore[assignment]
 
 
 def configure_process(cpu_only: bool = False) -> None:
     """For the command line, which owns its process."""
     enable_compilation_cache()
+    configure_buckets()
     if cpu_only:
         jax.config.update("jax_platforms", "cpu")
     if not _may_have_accelerator():
@@ -63,27 +81,3 @@ def log_plainly() -> None:
 
     logging.root.handlers = [Handler()]
     absl.logging.get_absl_logger().setLevel(logging.INFO)
-
-
-def join_hosts(coordinator: str, count: int | None, index: int | None) -> None:
-    """`auto` asks Cloud TPU, SLURM or Open MPI. Otherwise `coordinator` is the first host's ADDRESS:PORT."""
-    # The training loop handles SIGTERM itself.
-    jax.config.update("jax_enable_preemption_service", False)
-    if coordinator == "auto":
-        try:
-            jax.distributed.initialize()
-        except ValueError:
-            raise UserError("No cluster was found. Give --coordinator=ADDRESS:PORT, or leave it out.") from None
-        return
-    require(
-        count is not None and index is not None and 0 <= index < count,
-        "With a --coordinator address, give --process_count=N and a --process_index from 0 to N − 1.",
-    )
-    local = coordinator.startswith(("127.", "localhost:"))
-    jax.distributed.initialize(
-        coordinator,
-        count,
-        index,
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=coordinator if local else None,
-    )

@@ -3,7 +3,9 @@
 import json
 import pickle
 import re
+import zlib
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import ml_dtypes  # noqa: F401  (lets NumPy, and so safetensors, read bfloat16)
@@ -17,6 +19,8 @@ from common.modules import Params
 
 Tensors = Mapping[str, np.ndarray]
 
+CHECKSUM = "anystep_crc32"  # in the metadata of what we write
+
 
 def read_tensors(path: epath.PathLike) -> dict[str, np.ndarray]:
     """The tensors of a .safetensors, .pt, .pth or .bin file. Pickled code is never run."""
@@ -25,9 +29,13 @@ def read_tensors(path: epath.PathLike) -> dict[str, np.ndarray]:
     if path.suffix == ".safetensors":
         try:
             with on_local_disk(path) as local:
-                return safetensors.numpy.load_file(local, backend="pread")
+                tensors = safetensors.numpy.load_file(local, backend="pread")
+                with safetensors.safe_open(local, "numpy", backend="pread") as file:
+                    stored = (file.metadata() or {}).get(CHECKSUM)
         except safetensors.SafetensorError as error:
             raise UserError(f"{path} is not a whole safetensors file ({error}). Download it again.") from None
+        require(stored is None or stored == _checksum(tensors), f"{path} is not as it was written. Copy it again.")
+        return tensors
     try:
         import torch
     except ImportError:
@@ -44,7 +52,8 @@ def read_tensors(path: epath.PathLike) -> dict[str, np.ndarray]:
 
 def write_tensors(path: epath.Path, params: Params) -> None:
     """Float32 safetensors, streamed. The library would copy them all twice, or needs a local disk."""
-    header, end = {}, 0
+    header: dict[str, Any] = {"__metadata__": {CHECKSUM: _checksum(params)}}
+    end = 0
     for name, value in params.items():
         start, end = end, end + 4 * value.size
         header[name] = {"dtype": "F32", "shape": value.shape, "data_offsets": (start, end)}
@@ -54,6 +63,13 @@ def write_tensors(path: epath.Path, params: Params) -> None:
         file.write(len(text).to_bytes(8, "little") + text)
         for value in params.values():
             file.write(np.asarray(value, "<f4").tobytes())
+
+
+def _checksum(tensors: Mapping[str, Any]) -> str:
+    total = 0
+    for name in sorted(tensors):
+        total = zlib.crc32(np.ascontiguousarray(tensors[name], "<f4").data, total)
+    return str(total)
 
 
 def renamer(*rules: tuple[str, str]) -> Callable[[str], str]:

@@ -15,4 +15,8 @@ def get_config() -> ConfigDict:
         tim_xl2_256.get_config(),
         network="dit(width=1152, depth=28, heads=16, patch=2, rank=384, official_rope=True)",
         transport="ot_fm",
+        # The authors' settings for many steps. One step is unguided and deterministic with them too, as theirs is.
+        sampler="sde(rho=0.2)",
+        guidance=2.5,
+        guidance_interval=(0.0, 0.6),
     )

@@ -17,4 +17,6 @@ def get_config() -> ConfigDict:
         transport="ot_fm(mean=0.0, std=1.6)",
         pad_empty_caption=True,
         time_shift_base=0,
+        guidance=2.5,
+        guidance_interval=(0.0, 0.9999),  # the authors leave the first step unguided
     )

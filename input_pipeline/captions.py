@@ -11,23 +11,32 @@ from absl import logging
 from etils import epath
 
 from common.errors import UserError, require
+from common.limits import CAPTION_BYTES
 from input_pipeline.files import expand, normalise
-from input_pipeline.images import BadFile
+from input_pipeline.images import BadFile, TooLarge, unopened
 
 METADATA_FILES = ("metadata.jsonl", "metadata.csv")
 CAPTION_COLUMNS = ("text", "caption", "prompt", "captions")
 
 
-def _read_text(path: epath.Path) -> str:
+def _lines(path: epath.Path) -> Iterator[str]:
+    """One at a time, so that a line past the limit is refused before it is read."""
     try:
-        text = io.TextIOWrapper(io.BytesIO(path.read_bytes()), encoding="utf-8-sig").read()
-    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
-        raise BadFile(f"Cannot open {path}: {error.strerror}. Give the path of a text file.") from None
-    except UnicodeDecodeError:
+        with path.open("rb") as file, io.TextIOWrapper(file, encoding="utf-8-sig") as text:
+            while line := text.readline(CAPTION_BYTES + 1):
+                if len(line) > CAPTION_BYTES:
+                    raise _too_long(path)
+                if "\0" in line:  # UTF-16 can pass for UTF-8
+                    raise UnicodeError
+                yield line
+    except OSError as error:
+        raise unopened(path, error) from None
+    except UnicodeError:
         raise BadFile(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    if "\0" in text:  # UTF-16 can pass for UTF-8
-        raise BadFile(f"{path} is not UTF-8 text. Save it as UTF-8.")
-    return text
+
+
+def _too_long(path: epath.Path) -> TooLarge:
+    return TooLarge(f"{path} has a caption or line past the limit of {CAPTION_BYTES:,} characters. Shorten it.")
 
 
 def _tidy(text: str) -> str:
@@ -35,27 +44,34 @@ def _tidy(text: str) -> str:
 
 
 def read_caption(path: epath.Path) -> str:
-    return _tidy(_read_text(path))
+    text = io.StringIO()
+    for line in _lines(path):
+        text.write(line)
+        if text.tell() > CAPTION_BYTES:
+            raise _too_long(path)
+    return _tidy(text.getvalue())
 
 
 def read_prompts(path: epath.PathLike) -> list[str]:
     """One prompt for each line that is not blank."""
-    prompts = list(filter(None, map(_tidy, _read_text(expand(path)).split("\n"))))
+    prompts = list(filter(None, map(_tidy, _lines(expand(path)))))
     require(prompts, f"{path} has no prompts. Write one on each line.")
     return prompts
 
 
 def _json_rows(path: epath.Path) -> Iterator[tuple[int, Any]]:
-    for number, line in enumerate(_read_text(path).split("\n"), 1):
+    for number, line in enumerate(_lines(path), 1):
         try:
             if line.strip():
                 yield number, json.loads(line)
         except json.JSONDecodeError as error:
             raise UserError(f"{path}, line {number}: {error.msg}. Write one JSON object on each line.") from None
+        except (RecursionError, ValueError) as error:
+            raise UserError(f"{path}, line {number}: {error}. Write one flat JSON object on each line.") from None
 
 
 def _csv_rows(path: epath.Path) -> Iterator[tuple[int, Any]]:
-    text = _read_text(path)
+    text = "".join(_lines(path))
     delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     rows = (row for row in reader if "".join(row).strip())

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -13,6 +13,7 @@ from input_pipeline.degradations import Degradation
 from input_pipeline.images import Shape
 
 FLIPPED = "flipped_"  # starts the keys of a mirror image's latents, which are not the latents mirrored
+PIXELS = ("image", "source")
 
 # (indices, shape, places of random crops [B, 2]) → the rows that could be read, and index → why not, for the rest
 Fetch = Callable[[np.ndarray, Shape, np.ndarray], tuple[Batch, dict[int, str]]]
@@ -25,12 +26,15 @@ class Dataset:
     fetch: Fetch
     storage: Literal["memory", "shards", "files"]
     content: Callable[[], Iterable[Any]]  # what the fingerprint digests; it may stat every file
+    digests: Callable[[int], list[str]]  # of one example's image and of all of it, as stored
     buckets: dict[Shape, np.ndarray] | None = None  # the indices of each shape
     flip: bool = False
     workers: int = -1  # processes that read; -1 chooses
     degrade: Degradation | None = None
     settings: str = ""  # the preprocessing
     encoders: dict[str, str] = dataclasses.field(default_factory=dict)
+    constants: dict[str, Batch] = dataclasses.field(default_factory=dict)  # what the encoders make of no example
+    fetch_flipped: Callable[[np.ndarray, np.ndarray], Batch] | None = None  # (indices, flips), if that saves a copy
 
     def __len__(self) -> int:
         return len(self.names)
@@ -52,7 +56,7 @@ class Dataset:
         """Mirrors the rows `flips` of a fetched batch, in place, and then makes its sources."""
         mirrored = {key.removeprefix(FLIPPED): batch.pop(key) for key in list(batch) if key.startswith(FLIPPED)}
         if flips is not None:
-            mirrored |= {key: batch[key][:, :, ::-1] for key in ("image", "source") if key in batch}
+            mirrored |= {key: batch[key][:, :, ::-1] for key in PIXELS if key in batch}
             for key, rows in mirrored.items():
                 batch[key][flips] = rows[flips]
         return {"image": batch["image"], "source": self.degrade(batch["image"])} if self.degrade else batch
@@ -73,5 +77,11 @@ def take(batch: Batch, rows: np.ndarray) -> Batch:
     }
 
 
-def in_memory(spec: DataSpec, names: Sequence[str], rows: Batch) -> Dataset:
-    return Dataset(spec, names, lambda indices, shape, places: (take(rows, indices), {}), "memory", rows.values)
+def in_memory(spec: DataSpec, names: Sequence[str], rows: Batch, digests: Callable[[int], list[str]]) -> Dataset:
+    return Dataset(spec, names, lambda indices, *_: (take(rows, indices), {}), "memory", rows.values, digests)
+
+
+def digests_of(parts: Mapping[str, bytes]) -> list[str]:
+    """Of the image, which stays the same in another class or under another caption, and of everything."""
+    each = {key: hashlib.sha256(parts[key]).hexdigest()[:16] for key in sorted(parts)}
+    return [each.get("image") or each["latent"], hashlib.sha256(repr(each).encode()).hexdigest()[:16]]

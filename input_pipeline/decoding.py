@@ -17,7 +17,7 @@ from tqdm import tqdm
 from common.data import Batch, DataSpec
 from input_pipeline import buckets, images
 from input_pipeline.captions import read_caption
-from input_pipeline.dataset import Dataset, in_memory, stack, take
+from input_pipeline.dataset import Dataset, digests_of, in_memory, stack, take
 from input_pipeline.images import CENTRE, BadFile, Fit, ImageFile, Shape, TooLarge
 from input_pipeline.listing import Listing, Split
 
@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 CHECK_UP_TO = 2000  # examples; a larger split would delay every start, so its bad files are skipped as they come
 KEEP_UP_TO = 2**30  # bytes of pixels
+DIGESTED_BYTES = 2**22  # from the start of a file
 
 
 def count_channels(listing: Listing, train: Split, key: str) -> int:
@@ -83,11 +84,30 @@ def _file_stamps(listing: Listing, indices: np.ndarray) -> Iterator[Any]:
         for key, value in listing.example(index).items():
             if isinstance(value, ImageFile | os.PathLike):
                 path, half = (value.path, value.half) if isinstance(value, ImageFile) else (value, None)
-                with contextlib.suppress(FileNotFoundError):  # a broken link
+                with contextlib.suppress(OSError):  # a broken link
                     status = epath.Path(path).stat()
                     yield key, half, status.length, status.mtime
             else:
                 yield value
+
+
+def _digester(listing: Listing, split: Split) -> Callable[[int], list[str]]:
+    indices = np.array(list(split.values()), int)
+
+    def stored(value: Any) -> bytes:
+        if isinstance(value, ImageFile) and value.content is not None:
+            return value.content
+        if isinstance(value, ImageFile | os.PathLike):
+            with contextlib.suppress(OSError), epath.Path(getattr(value, "path", value)).open("rb") as file:
+                return file.read(DIGESTED_BYTES)
+            return b""
+        return value.tobytes() if isinstance(value, np.ndarray) else str(value).encode(errors="surrogatepass")
+
+    def digests(row: int) -> list[str]:
+        arrays = {key: column[indices[row]] for key, column in (listing.arrays or {}).items()}
+        return digests_of({key: stored(value) for key, value in (listing.example(indices[row]) | arrays).items()})
+
+    return digests
 
 
 def _fit_arrays(rows: Batch, spec: DataSpec, fit: Fit) -> Batch:
@@ -106,15 +126,15 @@ def decode_split(
     """`shapes` are the buckets, if any. With `check`, a small split is read through now, and kept if it can be."""
     if listing.arrays:
         rows = take(listing.arrays, np.array(list(split.values()), int))
-        return in_memory(spec, list(split), _fit_arrays(rows, spec, fit))
+        return in_memory(spec, list(split), _fit_arrays(rows, spec, fit), _digester(listing, split))
     load = functools.partial(_load, listing, spec, fit)
     if check and len(split) <= CHECK_UP_TO:
         size = len(split) * spec.height * spec.width * (spec.channels + spec.source_channels)
         keep = size <= KEEP_UP_TO and not shapes and fit is not images.random_crop
         examples = _survey(split, lambda index: load(index, (spec.height, spec.width) if keep else (1, 1)))
-        if keep:
-            return in_memory(spec, list(examples), stack(list(examples.values())))
         split = {name: split[name] for name in examples}
+        if keep:
+            return in_memory(spec, list(split), stack(list(examples.values())), _digester(listing, split))
     indices = np.array(list(split.values()), int)
 
     def fetch(rows: np.ndarray, shape: Shape, places: np.ndarray) -> tuple[Batch, dict[int, str]]:
@@ -129,7 +149,7 @@ def decode_split(
     def content() -> Any:
         return [listing.version] if listing.version else _file_stamps(listing, indices)
 
-    dataset = Dataset(spec, list(split), fetch, "files", content)
+    dataset = Dataset(spec, list(split), fetch, "files", content, _digester(listing, split))
     return dataclasses.replace(dataset, buckets=_sort_into_buckets(listing, split, shapes)) if shapes else dataset
 
 

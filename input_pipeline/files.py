@@ -90,6 +90,14 @@ def _match(patterns: Sequence[str], parts: Sequence[str]) -> list[str] | None:
     return [_wildcard_part(pattern, part), *rest]
 
 
+def before_wildcards(path: epath.Path) -> tuple[epath.Path, list[str]]:
+    """The folder that a pattern starts in, and its parts from there on."""
+    patterns: list[str] = []
+    while re.search(_WILDCARD, str(path)) and not path.is_dir():
+        path, patterns = path.parent, [normalise(path.name), *patterns]
+    return path, patterns
+
+
 def find_images(path: str, name_by_wildcards: bool = False) -> dict[str, str]:
     """name → path for a file, a folder or a pattern. Names are relative to the last folder without a wildcard."""
     root = expand(path)
@@ -98,9 +106,7 @@ def find_images(path: str, name_by_wildcards: bool = False) -> dict[str, str]:
     elif root.exists():
         found = {normalise(root.stem): str(root)}
     else:
-        patterns: list[str] = []
-        while re.search(_WILDCARD, str(root)) and not root.is_dir():
-            root, patterns = root.parent, [normalise(root.name), *patterns]
+        root, patterns = before_wildcards(root)
         require(root.is_dir(), f"{root} does not exist. Check the path.")
         files = filter(is_image, walk(root, float("inf") if "**" in patterns else len(patterns)))
         matches = ((file, _match(patterns, normalise(file).split("/"))) for file in files)

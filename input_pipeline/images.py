@@ -1,6 +1,7 @@
 """An image file → upright 8-bit pixels of a given shape."""
 
 import contextlib
+import errno
 import io
 import warnings
 from collections.abc import Callable, Iterator
@@ -26,7 +27,15 @@ class BadFile(UserError):
 
 
 class TooLarge(BadFile):
-    """An image of more than MAX_PIXELS."""
+    """An image of more than MAX_PIXELS, or a caption past its limit."""
+
+
+def unopened(path: epath.PathLike, error: OSError) -> Exception:
+    """A `BadFile` if the fault is the file's or its link's. A disk's or a network's may pass, and stays as it is."""
+    lasting = isinstance(error, FileNotFoundError | PermissionError | IsADirectoryError | NotADirectoryError)
+    if lasting or error.errno in (errno.ELOOP, errno.ENAMETOOLONG):
+        return BadFile(f"Cannot open {path}: {error.strerror or 'there is no such file'}. Replace or remove it.")
+    return error
 
 
 class ImageFile(NamedTuple):
@@ -40,8 +49,8 @@ def _opened(file: ImageFile) -> Iterator[Image.Image]:
     """Only the header has been read on entry."""
     try:
         stream = epath.Path(file.path).open("rb") if file.content is None else io.BytesIO(file.content)
-    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
-        raise BadFile(f"Cannot open {file.path}: {error.strerror}. Replace or remove it.") from None
+    except OSError as error:
+        raise unopened(file.path, error) from None
     try:
         with stream, Image.open(stream) as image:
             if image.width * image.height > MAX_PIXELS:

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import os
+import signal
 import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
 from fractions import Fraction
@@ -17,6 +18,7 @@ from common.errors import UserError, require
 from input_pipeline.buckets import bucket_at, scaled_batch_size
 from input_pipeline.dataset import Dataset, stack, unstack
 from input_pipeline.images import CENTRE, Shape
+from input_pipeline.records import READS_AT_ONCE
 
 T = TypeVar("T")
 
@@ -24,24 +26,36 @@ ENDLESS = 2**40  # steps
 _ORDER, _AUGMENTATION = 1, 2  # streams of random numbers
 
 
-def _leave_the_accelerator_alone(worker: int, workers: int) -> None:
+def _start_worker(worker: int, workers: int) -> None:
     import jax
 
     jax.config.update("jax_platforms", "cpu")
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and is the trainer's to handle
 
 
-def _in_parallel(read: Callable[[Any], T], jobs: Sequence[Any], dataset: Dataset) -> Iterator[T]:
-    """`read` of each job, in order."""
-    workers = dataset.workers
+def _in_parallel(read: Callable[[Any], T], jobs: Sequence[Any], dataset: Dataset, ahead: int = 0) -> Iterator[T]:
+    """`read` of each job, in order. Threads keep at least `ahead` of them going."""
+    workers, done = dataset.workers, 0
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if workers == -1:  # starting them takes seconds
         workers = min(cores - 2, 16) if dataset.storage == "files" and cores > 4 and len(jobs) > 64 else 0
-    threads = 0 if workers or dataset.storage == "memory" else min(cores, 4)
-    results = grain.MapDataset.source(jobs).map(read).to_iter_dataset(grain.ReadOptions(threads, 2 * threads))
     if workers:
+        results = grain.MapDataset.source(jobs).map(read).to_iter_dataset(grain.ReadOptions(0, 0))
         options = grain.MultiprocessingOptions(workers, per_worker_buffer_size=2)
-        results = results.mp_prefetch(options, worker_init_fn=_leave_the_accelerator_alone)
-    with contextlib.closing(iter(results)) as iterator:
+        try:
+            with contextlib.closing(iter(results.mp_prefetch(options, worker_init_fn=_start_worker))) as iterator:
+                for result in iterator:
+                    done += 1
+                    yield result
+            return
+        except RuntimeError as error:
+            if "terminated unexpectedly" not in str(error):
+                raise
+            # A scheduler signals every process of a job, and the trainer needs a few more batches before it can save.
+            logging.warning("A process that reads the data was stopped. Going on with threads, which are slower.")
+    threads = 0 if dataset.storage == "memory" else max(min(cores, 4), ahead)
+    rest = grain.MapDataset.source(jobs[done:]).map(read)
+    with contextlib.closing(iter(rest.to_iter_dataset(grain.ReadOptions(threads, 2 * threads)))) as iterator:
         yield from iterator
 
 
@@ -125,12 +139,16 @@ def train_batches(
         mine = np.arange(size).reshape(process_count, -1)[process_index]
         rows = epochs[bucket].at(earlier * size + mine)
         draws = np.random.default_rng([seed, _AUGMENTATION, step]).random((size, 3))[mine]
+        flips = (draws[:, 2] < 0.5) & dataset.flip
+        if dataset.fetch_flipped:
+            return dataset.finish(dataset.fetch_flipped(members[bucket][rows], flips)), {}
         batch, bad = _fetch_with_stand_ins(dataset, members[bucket], rows, shapes[bucket], draws[:, :2])
-        return dataset.finish(batch, draws[:, 2] < 0.5 if dataset.flip else None), bad
+        return dataset.finish(batch, flips if dataset.flip else None), bad
 
     def batches() -> Generator[Batch, None, None]:
         seen: set[int] = set()
-        for batch, bad in _in_parallel(read, range(start_step, ENDLESS), dataset):
+        ahead = min(READS_AT_ONCE * process_count // batch_size, 32) if dataset.storage == "shards" else 0
+        for batch, bad in _in_parallel(read, range(start_step, ENDLESS), dataset, ahead):
             _report(bad, seen)
             yield batch
 

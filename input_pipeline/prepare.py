@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 from absl import logging
 from etils import epath
@@ -16,7 +17,9 @@ from tqdm import tqdm
 
 from common.data import Batch, images_per_encoding, to_float
 from common.errors import require
-from common.files import write_atomically
+from common.files import open_atomically, write_atomically
+from common.hosts import barrier
+from common.ownership import Output
 from input_pipeline import loader, shards, sources
 from input_pipeline.dataset import FLIPPED, Dataset, unstack
 from input_pipeline.degradations import Degradation
@@ -35,11 +38,12 @@ def _write_json(path: epath.Path, value: Any) -> None:
 
 def _claim(out: epath.Path, manifest: dict[str, Any]) -> None:
     """Starts a new output, or checks that the one there was started in the same way."""
-    if not (out / shards.MANIFEST).exists():
-        free = not out.exists() or out.is_dir() and all(f.name.endswith(".partial") for f in out.iterdir())
-        require(free, f"{out} holds something that prepare did not write. Set --out to a new or empty folder.")
-        out.mkdir(parents=True, exist_ok=True)
+    if new := not (out / shards.MANIFEST).exists():
+        Output(out, "prepare", fix="Set --out to a new or empty folder.").require_new()
+    barrier("checked")
+    if new and jax.process_index() == 0:
         _write_json(out / shards.MANIFEST, manifest)
+    barrier("claimed")
     before = shards.read_manifest(out)["settings"]
     for field, value in json.loads(json.dumps(manifest["settings"])).items():
         change = "other files" if field == "files" else f"{field} {before[field]}, not {value}"
@@ -161,7 +165,7 @@ def prepare(
 
     `encode` maps a batch with `image` or `caption` or both to the keys to store beside them, and `encoders` names
     what it runs, on so many `devices`. Sources that data.degrade makes count in the statistics, but are made again
-    when read.
+    when read. Many hosts take turns at the shards.
     """
     out = expand(out)
     datasets = {split: sources.open_originals(data, split, check=False) for split in sources.SPLITS}
@@ -193,13 +197,23 @@ def prepare(
         def to_store(batch: Batch, flip: bool = dataset.flip) -> Batch:
             return _encoded(batch, encode, flip, keep_pixels) if encode else batch
 
-        to_do = {shard: chunks for shard, chunks in plans[split].items() if not shards.is_whole(out, shard)}
+        mine = list(plans[split].items())[jax.process_index() :: jax.process_count()]
+        to_do = {shard: chunks for shard, chunks in mine if not shards.is_whole(out, shard)}
         chunks = list(itertools.chain(*to_do.values()))
         batches = loader.read_chunks(dataset, chunks)
-        done = len(dataset) - sum(len(indices) for _, indices in chunks)
-        with tqdm(desc=f"Preparing {split}", total=len(dataset), initial=done, unit="image") as progress:
+        total = sum(len(indices) for _, own in mine for _, indices in own)
+        done = total - sum(len(indices) for _, indices in chunks)
+        with tqdm(
+            None, f"Preparing {split}", total, initial=done, unit="image", disable=jax.process_index() > 0
+        ) as progress:
             for shard, own in to_do.items():
                 _write_shard(out, shard, itertools.islice(batches, len(own)), to_store, degrade, progress)
+    barrier("written")
     report = _report(out, plans)
-    _write_json(out / shards.MANIFEST, manifest | {"report": report})
+    if jax.process_index() == 0:
+        if encode and "text" in report["keys"]:
+            with open_atomically(out / shards.EMPTY_CAPTION) as file:
+                np.savez(file, **encode({"caption": [""]}))
+        _write_json(out / shards.MANIFEST, manifest | {"report": report})
+    barrier("reported")
     return report

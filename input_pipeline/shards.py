@@ -3,9 +3,14 @@
 prepared.json               format_version, the settings, and once all is written, the report
 train-00000.array_record    one msgpack record for each example: key → text or (dtype, shape, bytes)
 train-00000.json            that shard's names, shapes and sums; written after it, so it marks the shard as whole
+empty_caption.npz           with a text encoder, its `text` and `text_mask` for "", with the padding
 """
 
+import concurrent.futures
+import functools
 import json
+import zipfile
+from collections.abc import Iterator
 from typing import Any
 
 import msgpack
@@ -15,11 +20,14 @@ from etils import epath
 
 from common.data import Batch, DataSpec
 from common.errors import UserError, require
-from input_pipeline.dataset import Dataset, stack
+from common.files import read_object
+from input_pipeline.dataset import FLIPPED, PIXELS, Dataset, digests_of
 from input_pipeline.images import Shape
+from input_pipeline.records import Records
 
 FORMAT_VERSION = 1
 MANIFEST = "prepared.json"
+EMPTY_CAPTION = "empty_caption.npz"
 
 
 def pack(example: dict[str, Any]) -> bytes:
@@ -33,10 +41,7 @@ def unpack(record: bytes) -> dict[str, Any]:
 
 
 def read_json(path: epath.Path) -> dict[str, Any]:
-    try:
-        return json.loads(path.read_text())
-    except (FileNotFoundError, ValueError):
-        raise UserError(f"{path} is missing or damaged. Copy it again, or prepare into a new folder.") from None
+    return read_object(path, "Copy it again, or prepare into a new folder.")
 
 
 def read_manifest(folder: epath.Path) -> dict[str, Any]:
@@ -47,26 +52,57 @@ def read_manifest(folder: epath.Path) -> dict[str, Any]:
         manifest["format_version"] <= FORMAT_VERSION,
         f"{folder} has format_version {version}, and this anystep reads up to {FORMAT_VERSION}. Upgrade anystep.",
     )
+    parts = all(isinstance(manifest.get(key), dict) for key in ("settings", "spec", "shards"))
+    require(parts, f"{folder / MANIFEST} is damaged. Copy it again, or prepare into a new folder.")
     return manifest
 
 
 def is_whole(folder: epath.Path, shard: str) -> bool:
     records, index = folder / f"{shard}.array_record", folder / f"{shard}.json"
-    return index.exists() and records.exists() and records.stat().length == read_json(index)["bytes"]
+    return index.exists() and records.exists() and records.stat().length == read_json(index).get("bytes")
 
 
-def _pad_text(examples: list[dict[str, Any]], length: int) -> Batch:
-    texts = [example.pop("text") for example in examples]
-    padded = np.zeros((len(texts), length, texts[0].shape[-1]), np.float16)
-    for row, text in zip(padded, texts, strict=True):
-        row[: len(text)] = text
-    return {"text": padded, "text_mask": np.arange(length) < np.array([len(text) for text in texts])[:, None]}
+def _batch(records: Iterator[bytes], flips: np.ndarray, text_length: int) -> Batch:
+    """Each record is copied once, straight into its row, and mirrored on the way."""
+    batch: Batch = {}
+    for row, (record, flip) in enumerate(zip(records, flips.tolist(), strict=True)):
+        example = unpack(record)
+        for key, value in example.items():
+            if isinstance(value, str):
+                batch.setdefault(key, []).append(value)
+            elif key == "text":
+                if not row:
+                    batch["text"] = np.zeros((len(flips), text_length, value.shape[-1]), np.float16)
+                    batch["text_mask"] = np.zeros((len(flips), text_length), bool)
+                batch["text"][row, : len(value)], batch["text_mask"][row, : len(value)] = value, True
+            elif not key.startswith(FLIPPED):
+                if not row:
+                    batch[key] = np.empty((len(flips), *value.shape), value.dtype)
+                if flip and key in PIXELS:
+                    for channel in range(value.shape[-1]):  # five times as fast as all channels together
+                        batch[key][row, ..., channel] = value[:, ::-1, channel]
+                else:
+                    batch[key][row] = example.get(FLIPPED + key, value) if flip else value
+    return batch
+
+
+def _index(folder: epath.Path, shard: str) -> dict[str, Any]:
+    require(is_whole(folder, shard), f"{folder / shard} is missing or cut short. Copy it again, or rerun prepare.")
+    return read_json(folder / f"{shard}.json")
+
+
+def _constants(folder: epath.Path) -> dict[str, Batch]:
+    if not (folder / EMPTY_CAPTION).exists():  # the first releases did not store it
+        return {}
+    try:
+        with (folder / EMPTY_CAPTION).open("rb") as file:
+            return {"empty_caption": dict(np.load(file))}
+    except (ValueError, EOFError, zipfile.BadZipFile):
+        raise UserError(f"{folder / EMPTY_CAPTION} is damaged. Copy it again, or rerun prepare.") from None
 
 
 def open_shards(folder: epath.Path, split: str, wanted: dict[str, Any], flip: bool) -> Dataset:
     """`wanted` has the values of config.data that the stored examples must agree with."""
-    from array_record.python.array_record_data_source import ArrayRecordDataSource
-
     manifest = read_manifest(folder)
     require("report" in manifest, f"{folder} is only partly prepared. Run the same prepare command to finish it.")
     settings, report = manifest["settings"], manifest["report"]
@@ -80,23 +116,29 @@ def open_shards(folder: epath.Path, split: str, wanted: dict[str, Any], flip: bo
         logging.warning("Not flipping, since %s was prepared without data.flip and has no mirrored latents.", folder)
         flip = False
 
-    paths, names, shapes = [], [], []
-    for shard in manifest["shards"][split]:
-        require(is_whole(folder, shard), f"{folder / shard} is missing or cut short. Copy it again, or rerun prepare.")
-        if (index := read_json(folder / f"{shard}.json"))["names"]:
-            paths.append(str(folder / f"{shard}.array_record"))
-            names += index["names"]
-            shapes += index["shapes"]
-    records: Any = ArrayRecordDataSource(paths) if paths else []
+    with concurrent.futures.ThreadPoolExecutor(32) as threads:
+        indices = list(threads.map(functools.partial(_index, folder), manifest["shards"][split]))
+    names, shapes = ([value for index in indices for value in index[key]] for key in ("names", "shapes"))
+    paths, counts = (
+        [str(folder / f"{x}.array_record") for x in manifest["shards"][split]],
+        [len(x["names"]) for x in indices],
+    )
+    records = Records(paths, counts, sum(index["bytes"] for index in indices) // max(1, len(names)))
     order = np.array(sorted(range(len(names)), key=names.__getitem__), int)  # a shard is grouped by shape
 
+    def fetch_flipped(indices: np.ndarray, flips: np.ndarray) -> Batch:
+        return _batch(records.read(order[indices]), flips, report["text_length"])
+
     def fetch(indices: np.ndarray, shape: Shape, places: np.ndarray) -> tuple[Batch, dict[int, str]]:
-        examples = [unpack(records[position]) for position in order[indices].tolist()]
-        text = _pad_text(examples, report["text_length"]) if "text" in examples[0] else {}
-        return stack(examples) | text, {}
+        return fetch_flipped(indices, np.zeros(len(indices), bool)), {}
+
+    def digests(index: int) -> list[str]:
+        example = unpack(*records.read(order[[index]]))
+        return digests_of({key: np.asarray(value).tobytes() for key, value in example.items()})
 
     sorted_shapes = np.array(shapes).reshape(-1, 2)[order]
     buckets = {(h, w): np.flatnonzero((sorted_shapes == (h, w)).all(1)) for h, w in settings["data.buckets"]}
     buckets = {shape: indices for shape, indices in buckets.items() if len(indices)}
     spec = DataSpec(**manifest["spec"] | {"class_names": tuple(manifest["spec"]["class_names"])})
-    return Dataset(spec, sorted(names), fetch, "shards", settings.items, buckets, flip, encoders=settings["encoders"])
+    stored = {"encoders": settings["encoders"], "constants": _constants(folder), "fetch_flipped": fetch_flipped}
+    return Dataset(spec, sorted(names), fetch, "shards", settings.items, digests, buckets, flip, **stored)

@@ -1,6 +1,8 @@
 """config.data → Dataset."""
 
 import dataclasses
+import inspect
+import os
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,11 +14,12 @@ from common.choices import choose, parse
 from common.config import sides
 from common.data import DataSpec
 from common.errors import UserError, require, unknown
+from common.files import is_remote
 from input_pipeline import catalogue, folders, images, shards
 from input_pipeline.dataset import Dataset
 from input_pipeline.decoding import count_channels, decode_split
 from input_pipeline.degradations import DEGRADATIONS
-from input_pipeline.files import expand, find_images
+from input_pipeline.files import before_wildcards, expand, find_images
 from input_pipeline.images import FITS, ImageFile, Shape
 from input_pipeline.listing import Listing, splits
 
@@ -28,6 +31,8 @@ SOURCES: dict[str, Callable[..., Listing]] = {
     "pairs": folders.pairs,
     "side_by_side": folders.side_by_side,
 }
+BUILT_IN = ("digits", "fashion_mnist")
+_PATH_ARGUMENTS = ("folder", "data_dir", "sources", "targets")
 
 
 def bucket_shapes(data: Any) -> list[Shape]:
@@ -46,6 +51,34 @@ def _check(data: Any) -> None:
 
 def is_prepared(source: str) -> bool:
     return (expand(source) / shards.MANIFEST).exists()
+
+
+def _call(source: str) -> tuple[str, dict[str, Any]] | None:
+    """The name and the named arguments of a source that is a choice."""
+    if source.partition("(")[0] not in SOURCES:
+        return None
+    name, args, kwargs = parse(source, "data.source")
+    return name, dict(zip(inspect.signature(SOURCES[name]).parameters, args, strict=False)) | kwargs
+
+
+def anchored(source: str, directory: str) -> str:
+    """The same source, with its relative paths starting at `directory`."""
+
+    def absolute(path: str) -> str:
+        return path if not path or is_remote(path) else os.path.join(directory, os.path.expanduser(path))
+
+    if os.path.exists(absolute(source)) or not (call := _call(source)):
+        return absolute(source)
+    arguments = (f"{key}={absolute(str(x)) if key in _PATH_ARGUMENTS else x!r}" for key, x in call[1].items())
+    return f"{call[0]}({', '.join(arguments)})" if call[1] else source
+
+
+def is_there(source: str) -> bool:
+    """Whether its folders exist, up to their wildcards."""
+    if expand(source).exists() or not (call := _call(source)):
+        return expand(source).exists()
+    paths = (expand(path) for key, path in call[1].items() if key in _PATH_ARGUMENTS)
+    return all(before_wildcards(path)[0].exists() for path in paths)
 
 
 def _list(data: Any) -> Listing:
@@ -114,7 +147,10 @@ def open_dataset(data: Any, split: str = "train") -> Dataset:
 
 def read_sources(path: str, channels: int) -> Iterator[tuple[str, np.ndarray]]:
     """The name and pixels of each image in a file, folder or pattern, at its own size."""
-    found = find_images(str(path))
+    return read_images(find_images(str(path)), channels)
+
+
+def read_images(found: dict[str, str], channels: int) -> Iterator[tuple[str, np.ndarray]]:
     return ((name, images.to_array(images.decode(ImageFile(file), channels))) for name, file in found.items())
 
 

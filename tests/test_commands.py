@@ -13,6 +13,7 @@ from commands import rows, setup
 from common.data import DataSpec, to_uint8
 from common.errors import UserError
 from configs import base
+from input_pipeline import sources
 from tests import runs
 from tim.pipeline import _inherit
 
@@ -79,7 +80,7 @@ def test_new_settings_do_not_compile_again(digits):
     first = model.sample([1, 7, 3], steps=1)
     assert not np.array_equal(first, model.sample([1, 7, 3], steps=1, guidance=3.0))
     model.sample([4, 5, 6, 7], steps=5, seed=9)
-    assert model._compiled(None, (8, 8))._cache_size() == 1
+    assert model._compiled(None, (8, 8)).leg._cache_size() == 1
 
 
 def test_a_model_with_other_weights_does_not_use_the_cast_ones(digits):
@@ -164,7 +165,7 @@ def test_fine_tuning_keeps_classes_by_name(old, new, kept):
 
 
 def test_scores_draw_on_the_whole_split():
-    dataset = rows.open_split(setup.read_config("bridge_digits", {}), "train")
+    dataset = sources.open_dataset(setup.read_config("bridge_digits", {}).data)
     names = [example["name"] for example in rows.examples(dataset, 3)]
     assert names == [dataset.name(len(dataset) * i // 3) for i in range(3)]
 
@@ -289,6 +290,15 @@ TRAIN, SAMPLE = "--config=tim_digits --workdir=NEW", "sample --workdir=RUN --out
         (f"{SAMPLE} --labels=10", "0 to 9"),
         (f"{SAMPLE} --labels=-1", "0 to 9"),
         (f"{SAMPLE} --steps=0", "--steps"),
+        (f"{SAMPLE} --steps=2147483648", "100,000"),
+        (f"{SAMPLE} --count={10**20}", "100000000"),
+        (f"{SAMPLE}.png --count=5000", "limit of 4,096"),
+        (f"{SAMPLE}.JPG", "writes no .jpg"),
+        (f"{TRAIN} --config.steps=2147483648", "limit"),
+        (f"{TRAIN} --config.network=dit(64,1000000,4)", "depth is past the limit"),
+        pytest.param(f"{TRAIN} --config.network=dit({'-' * 20_000}1)", "Cannot read network", id="nested choice"),
+        pytest.param(f"{TRAIN} --config.data.buckets={'[' * 20_000}", "takes a value like", id="nested value"),
+        ("--workdir=NEW", "add --config=FILE"),
         (f"{SAMPLE} --size=10x8", "multiples of 4"),
         (f"{SAMPLE} --sources=NEW", "Only a bridge"),
         (f"{SAMPLE} --config.transport=edm", "transport"),

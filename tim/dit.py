@@ -13,6 +13,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
+from common import limits
 from common.errors import require
 from common.layers import (
     LayerNorm,
@@ -47,6 +48,10 @@ class Size:
 
     def __post_init__(self) -> None:
         require(min(self.width, self.depth, self.heads, self.patch) > 0, "The sizes in network must be positive.")
+        limits.at_most(limits.DEPTH, "The network's depth", self.depth)
+        sizes = self.width, self.patch, self.rank, self.channels, self.text_width
+        require(min(sizes) >= 0, "The sizes in network must not be negative.")
+        limits.at_most(limits.WIDTH, "A size in network", *sizes)
         message = f"The network's width ({self.width}) must be a multiple of 4 × heads ({self.heads})."
         require(self.width % (4 * self.heads) == 0, message)
 

@@ -10,7 +10,7 @@ import numpy as np
 from absl import logging
 from jax import Array
 
-from common.arrays import normal_rows, per_row, split_rows, uniform_rows
+from common.arrays import Loop, normal_rows, per_row, split_rows, uniform_rows
 from common.choices import choose
 from common.data import Batch, DataSpec, to_float
 from common.errors import require
@@ -138,19 +138,19 @@ def _sampling(parts: Parts, name: str, size: tuple[int, int]) -> Sampling:
         f"The network takes text features of width {parts.size.text_width}. Change --config.text_encoder.",
     )
 
-    def generate(params: Params, frozen: dict[str, Any], rows: Batch, keys: Array, knobs: Knobs) -> Array:
+    def generate(params: Params, frozen: dict[str, Any], rows: Batch, keys: Array, knobs: Knobs, loop: Loop) -> Array:
         conditions = parts.condition(rows), parts.no_condition(frozen, rows, len(keys))
         f = samplers.guided(parts.network(params), transport.clock, *conditions, knobs.guidance, interval)
         start_keys, step_keys = split_rows(keys, 2)
-        x = samplers.sample(
-            sampler, transport, f, normal_rows(start_keys, shape), step_keys, knobs.steps, knobs.progress
-        )
-        if not parts.autoencoder or "decoder" not in frozen:
-            return x
-        images = parts.autoencoder.decode(frozen["decoder"], x, parts.autoencoder_dtype)
+        return samplers.sample(sampler, transport, f, normal_rows(start_keys, shape), step_keys, knobs.steps, loop)
+
+    def decode(decoder: Params, latents: Array) -> Array:
+        assert parts.autoencoder
+        images = parts.autoencoder.decode(decoder, latents, parts.autoencoder_dtype)
         return images if parts.run.data.channels == 3 else images.mean(-1, keepdims=True)
 
-    return Sampling(generate, sampler.calls, name)
+    state = jax.ShapeDtypeStruct(shape, np.float32)
+    return Sampling(generate, sampler.calls, name, state, decode if parts.autoencoder else None)
 
 
 def _inherit(data: DataSpec, params: Params, old_data: DataSpec) -> Params:

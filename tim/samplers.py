@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from common.arrays import fold_rows, normal_rows
+from common.arrays import Loop, all_steps, fold_rows, normal_rows
 from common.errors import require
 from tim.derivatives import Network
 from tim.objectives import segment_start
@@ -28,9 +28,9 @@ class Sampler(NamedTuple):
 
 
 def sample(
-    sampler: Sampler, transport: Transport, f: Field, noise: Array, keys: Array, steps: Any, progress: Any = 1.0
+    sampler: Sampler, transport: Transport, f: Field, noise: Array, keys: Array, steps: Any, loop: Loop = all_steps
 ) -> Array:
-    """Data from standard normal `noise` [B, ...] in `steps` calls, or the state after that share of them.
+    """Data from standard normal `noise` [B, ...] in `steps` calls.
 
     `keys` [B] serve the stochastic samplers.
     """
@@ -40,7 +40,7 @@ def sample(
         t, r = (clock.shifted_time((steps - j) / steps) for j in (i, i + 1))
         return sampler.step(transport, f, x, t, r, normal_rows(fold_rows(keys, i), x.shape[1:]))
 
-    x = jax.lax.fori_loop(0, jnp.round(progress * steps).astype(int), advance, transport.at(clock.high).sigma * noise)
+    x = loop(steps, advance, transport.at(clock.high).sigma * noise)
     return x / transport.at(clock.low).alpha  # EDM's x_t is scaled even at the low end
 
 

@@ -13,9 +13,10 @@ from common.errors import require
 from common.evaluation.plots import Series, line_plot
 from common.evaluation.tables import Row, column_names, markdown_table, number, write_csv
 from common.jsonl import read_lines
+from common.ownership import Output
 from common.workdir import read_run
 
-SIGNATURE = "<!-- Written by anystep compare, which replaces this file, comparison.csv and comparison.png. -->"
+FILES = ("comparison.md", "comparison.csv", "comparison.png")
 SCORES = ("frechet", "fid", "sfid", "inception_score", "kid", "precision", "recall", "afd", "mse", "psnr", "ssim")
 MEASURED = (*SCORES, "loss", "images_per_second")
 SEEDS = ("config.seed", "protocol.seed")
@@ -32,6 +33,8 @@ class _Run(NamedTuple):
 def compare(workdirs: Sequence[str], out: epath.PathLike) -> list[Row]:
     """Writes comparison.md, .csv and .png under `out`, and returns a row for each run and number of sampling steps."""
     require(workdirs and all(workdirs), "Name the runs to compare, as in --workdirs=A,B,C.")
+    output = Output(epath.Path(out).expanduser(), "compare", only=FILES)
+    output.require_replaceable()
     paths = list(dict.fromkeys(str(epath.Path(workdir)) for workdir in workdirs))
     parent = os.path.commonprefix([path[: path.rfind("/") + 1] for path in paths]).rpartition("/")[0]
     runs = [_read(epath.Path(path), path.removeprefix(f"{parent}/")) for path in paths]
@@ -39,7 +42,7 @@ def compare(workdirs: Sequence[str], out: epath.PathLike) -> list[Row]:
     differing = _differing([_section(run.settings, "config.") for run in runs]) + _differing(protocols)
     rows = [row for run in runs for row in _rows(run, differing)]
 
-    parts = [SIGNATURE, "# Comparison", markdown_table(rows)]
+    parts = ["# Comparison", markdown_table(rows)]
     if set(_differing(protocols)) - set(SEEDS):
         parts.append("**These scores were made under different protocols.** The `protocol.*` columns say how.")
     if summary := summarise_seeds(rows):
@@ -51,17 +54,22 @@ def compare(workdirs: Sequence[str], out: epath.PathLike) -> list[Row]:
         warnings = [{"run": run.name, "warning": run.evaluations[0]["warning"]} for run in warned]
         parts += ["## Warnings", markdown_table(warnings)]
 
-    markdown, csv, png = _claim(epath.Path(out))
-    markdown.write_text("\n\n".join([*parts, "![Comparison](comparison.png)\n"]))  # first: it vouches for the others
-    write_csv(rows, csv)
-    if protocols:
-        series = _quality_curves([run for run in runs if run.evaluations], differing)
+    with output.replacing({"workdirs": paths}) as staging:
+        markdown, csv, png = (staging / name for name in FILES)
+        markdown.write_text("\n\n".join([*parts, "![Comparison](comparison.png)\n"]))
+        write_csv(rows, csv)
+        _plot(png, runs, differing)
+    return rows
+
+
+def _plot(path: epath.Path, runs: Sequence[_Run], differing: Sequence[str]) -> None:
+    if scored := [run for run in runs if run.evaluations]:
         y_label = "FID" if all("fid" in row for run in runs for row in run.evaluations) else "Fréchet distance"
-        line_plot(png, series, x_label="Sampling steps (network calls)", y_label=y_label, log_x=True, log_y=True)
+        labels = {"x_label": "Sampling steps (network calls)", "y_label": y_label}
+        line_plot(path, _quality_curves(scored, differing), **labels, log_x=True, log_y=True)
     else:
         series = {run.name: (list(run.losses), list(run.losses.values())) for run in runs}
-        line_plot(png, series, x_label="Training step", y_label="Loss", log_y=True)
-    return rows
+        line_plot(path, series, x_label="Training step", y_label="Loss", log_y=True)
 
 
 def summarise_seeds(rows: Sequence[Row]) -> list[Row]:
@@ -83,11 +91,11 @@ def summarise_seeds(rows: Sequence[Row]) -> list[Row]:
 
 def _read(path: epath.Path, name: str) -> _Run:
     settings = flatten(read_run(path).config, "config.")
-    log = read_lines(path / "metrics.jsonl")
+    log = read_lines(path / "metrics.jsonl", step=int)
     losses = {line["step"]: line["loss"] for line in log if "loss" in line}  # a resumed run's lines win
     speeds = [line["images_per_second"] for line in log if line.get("images_per_second")]
     evaluations = {}
-    if lines := read_lines(path / "evaluations.jsonl"):
+    if lines := read_lines(path / "evaluations.jsonl", steps=int, protocol=dict):
         protocol = max(reversed(lines), key=lambda line: line["protocol"].get("checkpoint_step") or 0)["protocol"]
         evaluations = {line["steps"]: line for line in lines if line["protocol"] == protocol}
         settings |= flatten(protocol, "protocol.")
@@ -125,17 +133,6 @@ def _quality_curves(runs: Sequence[_Run], differing: Sequence[str]) -> Series:
         label += f" (mean of {len(group)})" if len(group) > 1 else ""
         series[label] = steps, [float(np.mean(distances[count])) for count in steps]
     return series
-
-
-def _claim(out: epath.Path) -> list[epath.Path]:
-    """The three output paths, unless something else wrote there."""
-    require(out.is_dir() or not out.exists(), f"{out} is a file. Give --out a folder.")
-    paths = [out / f"comparison.{suffix}" for suffix in ("md", "csv", "png")]
-    ours = paths[0].exists() and not paths[0].is_dir() and paths[0].read_bytes().startswith(SIGNATURE.encode())
-    for path in paths:
-        require(ours or not path.exists(), f"{path} was not written by compare. Move it, or give another --out.")
-    out.mkdir(parents=True, exist_ok=True)
-    return paths
 
 
 def _differing(rows: Sequence[Row]) -> list[str]:

@@ -18,6 +18,7 @@ from common.errors import require
 from common.evaluation import inception as inception_network
 from common.evaluation.storage import Arrays
 from common.modules import Params
+from common.parallel import put
 from common.pretrained import dinov2 as dinov2_network
 
 MAX_PIXEL_WIDTH = 4096  # the covariance grows with its square, and the Fréchet distance's cost with its cube
@@ -40,8 +41,9 @@ class FeatureNetwork:
     @functools.cached_property
     def _loaded(self) -> tuple[Apply, Params, Mesh]:
         apply, params = self.load()
-        mesh = Mesh(np.array(jax.local_devices()), ("data",))
-        return jax.jit(apply), jax.device_put(params, NamedSharding(mesh, PartitionSpec())), mesh
+        mesh = Mesh(np.array(jax.devices()), ("data",))
+        everywhere = NamedSharding(mesh, PartitionSpec())
+        return jax.jit(apply, out_shardings=everywhere), put(params, everywhere), mesh
 
     @functools.cached_property
     def weights_digest(self) -> str:
@@ -52,7 +54,10 @@ class FeatureNetwork:
         return digest.hexdigest()[:16] if params else "none"
 
     def embed(self, images: Iterable[np.ndarray]) -> Iterator[Arrays]:
-        """Single images → batches of outputs, in order. Short batches are padded, so a shape compiles once."""
+        """Single images → batches of outputs, in order. Short batches are padded, so a shape compiles once.
+
+        Every host gives the same images and gets all the outputs, and each device computes its share.
+        """
         apply, params, mesh = self._loaded
         size = self.device_batch * mesh.size
         for shape, alike in itertools.groupby(images, np.shape):
@@ -62,7 +67,7 @@ class FeatureNetwork:
                 padded = np.zeros((size, *shape), np.uint8)
                 padded[: len(chunk)] = chunk
                 with jax.set_mesh(mesh), jax.default_matmul_precision("highest"):  # the same score on any device
-                    outputs = apply(params, jax.device_put(padded, NamedSharding(mesh, PartitionSpec("data"))))
+                    outputs = apply(params, put(padded, NamedSharding(mesh, PartitionSpec("data"))))
                 yield {name: np.asarray(output)[: len(chunk)] for name, output in outputs.items()}
 
 

@@ -9,14 +9,18 @@ from pathlib import Path
 import numpy as np
 
 from common.files import open_atomically
+from common.hosts import on_all_hosts
 
 Arrays = dict[str, np.ndarray]
 
 
 def cached_arrays(path: Path, compute: Callable[[], Arrays]) -> Arrays:
     """A missing, damaged or unwritable cache costs time and nothing else."""
+    arrays = {}
     with contextlib.suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), path.open("rb") as stored:
-        return dict(np.load(stored))
+        arrays = dict(np.load(stored))
+    if on_all_hosts(bool(arrays)):  # they compute together
+        return arrays
     arrays = compute()
     try:
         with open_atomically(path) as file:

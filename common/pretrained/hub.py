@@ -1,6 +1,5 @@
 """Finds a published model's files, in a folder or on the Hugging Face Hub."""
 
-import json
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from etils import epath
 
 from common.errors import UserError, require
+from common.files import read_object
 
 Config = Mapping[str, Any]  # a publisher's config.json
 
@@ -44,11 +44,7 @@ def _download(name: str, file_name: str) -> str:
 
 
 def read_config(name_or_folder: str) -> Config:
-    path = fetch(name_or_folder, "config.json")
-    try:
-        return json.loads(path.read_text())
-    except ValueError as error:
-        raise UserError(f"{path} is not JSON ({error}). Download it again.") from None
+    return read_object(fetch(name_or_folder, "config.json"), "Download it again.")
 
 
 def require_architecture(name: str, config: Config, kind: str, **settings: Any) -> None:

@@ -8,13 +8,16 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
+from common import limits
 from common.errors import UserError, require
 from common.pretrained import hub
 
 _KNOWN_WIDTHS = {"google/gemma-3-1b-it": 1152}  # gated on the Hub, even its config
 _CAPTIONS_AT_ONCE = 32
+_OWN_CODE = "anystep never does. Name a model that transformers has the code for."
 _one_caller = threading.Lock()  # models and tokenizers are shared, and both hold state during a call
 
 
@@ -26,6 +29,7 @@ class TextEncoder:
 
     def encode(self, captions: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """The last hidden states, float32 [N, length, width], and bool [N, length], false on the padding."""
+        limits.at_most(limits.CAPTION_BYTES, "A caption's length", *map(len, captions))
         features = np.empty((len(captions), self.length, self.width), np.float32)
         mask = np.empty((len(captions), self.length), bool)
         with _one_caller:
@@ -65,22 +69,40 @@ def _load(name: str) -> tuple[Any, Any]:
         import transformers
     except ImportError:
         raise UserError("Encoding text needs the `text` extra: pip install 'anystep[text]'.") from None
-    hub.fetch(name, "config.json")  # fails sooner than transformers does, and says why
-    source, cuda = os.path.expanduser(name), torch.cuda.is_available()
+    _refuse_kernels(name, hub.read_config(name))  # which also fails sooner than transformers does, and says why
+    source, device = os.path.expanduser(name), _device() if torch.cuda.is_available() else "cpu"
     try:
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
         # This class leaves a decoder's weights unread, but does not know every model.
         encoder_only = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
         loader = transformers.AutoModelForTextEncoding if encoder_only else transformers.AutoModel
-        model = loader.from_pretrained(source, dtype=torch.bfloat16 if cuda else torch.float32)
+        dtype = torch.float32 if device == "cpu" else torch.bfloat16
+        model = loader.from_pretrained(source, dtype=dtype, trust_remote_code=False)
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, padding_side="right", trust_remote_code=False)
     except (OSError, ValueError) as error:
+        require("trust_remote_code" not in str(error), f"{name} asks to run its own code. {_OWN_CODE}")
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"Cannot load {name} ({reason}). Name a whole model, with its tokenizer.") from None
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     if config.is_encoder_decoder and not encoder_only:
         model = model.get_encoder()
-    return tokenizer, model.requires_grad_(False).to("cuda" if cuda else "cpu")
+    return tokenizer, model.requires_grad_(False).to(device)
+
+
+def _device() -> str:
+    """This process's own GPU. Under SLURM, JAX picks it by a setting that PyTorch does not see."""
+    own = jax.local_devices()[0]
+    return f"cuda:{own.local_hardware_id}" if own.platform == "gpu" else "cpu"
+
+
+def _refuse_kernels(name: str, config: hub.Config) -> None:
+    """A config may name a repository as its attention, whose code transformers would fetch and run."""
+    for key, value in config.items():
+        require(
+            "_implementation" not in key or "/" not in str(value), f"{name} asks to run code from {value}. {_OWN_CODE}"
+        )
+        if isinstance(value, dict):
+            _refuse_kernels(name, value)
 
 
 def _width(name: str) -> int:
@@ -94,6 +116,7 @@ def _width(name: str) -> int:
 
 def text_encoder(name: str, length: int = 256) -> TextEncoder:
     require(length >= 2, f"A text encoder's length must be at least 2 tokens, not {length}.")
+    limits.at_most(limits.WIDTH, "A text encoder's length", length)
     return TextEncoder(name, length, _KNOWN_WIDTHS.get(name) or _width(name))
 
 

@@ -1,6 +1,7 @@
 import collections
 import dataclasses
 import itertools
+import multiprocessing
 from fractions import Fraction
 
 import numpy as np
@@ -103,3 +104,17 @@ def test_the_schedule_counts_earlier_steps_as_a_replay_would():
         assert earlier == counts[bucket]
         counts[bucket] += 1
     np.testing.assert_allclose(counts, [float(2000 * weight / sum(weights)) for weight in weights], atol=2)
+
+
+def test_the_batches_go_on_when_a_worker_is_stopped(tmp_path, write, noise, open_data, as_if_large):
+    for number in range(6):
+        write(f"data/{number}.png", noise(8, 8, 3))
+    ours, expected = (
+        loader.train_batches(open_data(tmp_path / "data", workers=n), batch_size=2, seed=0) for n in (1, 0)
+    )
+    others = multiprocessing.active_children()
+    for step in range(12):
+        np.testing.assert_array_equal(next(ours)["image"], next(expected)["image"])
+        if step == 1:
+            (worker,) = set(multiprocessing.active_children()) - set(others)
+            worker.terminate()

@@ -1,10 +1,13 @@
 import json
+import threading
+import time
 
 import numpy as np
 import pytest
 
 from common.errors import UserError
 from input_pipeline import loader, prepare
+from input_pipeline.records import Records
 
 
 @pytest.fixture
@@ -18,8 +21,10 @@ def photos(tmp_path, noise, write, monkeypatch):
 
 def encode(batch):
     """Latents that are not the mirror image of a mirror image's, and one token for each character."""
-    left = batch["image"][:, ::2, :4].astype(np.float16)
-    new = {"latent": left, "latent_std": left + 1}
+    new = {}
+    if "image" in batch:
+        left = batch["image"][:, ::2, :4].astype(np.float16)
+        new = {"latent": left, "latent_std": left + 1}
     if "caption" in batch:
         mask = np.arange(6) < np.array([len(caption) for caption in batch["caption"]])[:, None]
         new |= {"text": mask[..., None] * np.float16([1, 2]), "text_mask": mask}
@@ -81,7 +86,7 @@ def test_resuming(tmp_path, photos, config, open_data, read_all):
     out, calls = tmp_path / "out", []
 
     def interrupted(batch):
-        calls.append(len(batch["image"]))
+        calls.extend([len(batch["image"])] if "image" in batch else [])
         if len(calls) == 2:
             raise KeyboardInterrupt
         return encode(batch)
@@ -100,7 +105,7 @@ def test_resuming(tmp_path, photos, config, open_data, read_all):
 def test_refusals(tmp_path, photos, write, config, open_data):
     out = tmp_path / "out"
     prepare.prepare(config(photos), out)
-    with pytest.raises(UserError, match="did not write"):
+    with pytest.raises(UserError, match="is not empty"):
         prepare.prepare(config(photos), photos)
     with pytest.raises(UserError, match="data.fit crop, not pad"):
         prepare.prepare(config(photos, fit="pad"), out)
@@ -117,3 +122,24 @@ def test_refusals(tmp_path, photos, write, config, open_data):
     (out / "prepared.json").write_text(json.dumps({"format_version": 2}))
     with pytest.raises(UserError, match="format_version 2.*Upgrade"):
         open_data(out)
+
+
+def test_a_flipped_bit_in_a_record_is_named(tmp_path, photos, config, read_all):
+    prepare.prepare(config(photos), tmp_path / "out")
+    shard = tmp_path / "out" / "train-00000.array_record"
+    contents = bytearray(shard.read_bytes())
+    contents[contents.index(b"image") + 50] ^= 1
+    shard.write_bytes(contents)
+    with pytest.raises(UserError, match="Cannot read .*train-00000"):
+        read_all(tmp_path / "out")
+
+
+def test_slow_reads_go_together(monkeypatch):
+    together = threading.Barrier(100, timeout=60)
+
+    def read(self, place):
+        time.sleep(0.03) if place[1] == 0 else together.wait()
+        return place[1]
+
+    monkeypatch.setattr(Records, "_read_one", read)
+    assert list(Records(["a"], [101], 1).read(np.arange(101))) == list(range(101))

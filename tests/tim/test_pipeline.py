@@ -95,7 +95,7 @@ def test_prepared_latents_train_as_those_encoded_on_the_fly(anystep, tmp_path):
     assert anystep(*runs.flags("tim_folder", tmp_path / "bad", data__source=tmp_path / "shards", **fields)) == 2
 
 
-def test_text_to_image_in_buckets(anystep, tmp_path):
+def test_text_to_image_in_buckets(anystep, tmp_path, monkeypatch):
     for name, size in {"red": (20, 20), "a tall tree": (40, 20), "sky": (16, 16)}.items():
         save_noise(tmp_path / "data" / f"{name}.png", size)
         (tmp_path / "data" / f"{name}.txt").write_text(name)
@@ -103,7 +103,10 @@ def test_text_to_image_in_buckets(anystep, tmp_path):
     fields |= {"text_encoder": T5, "time_shift_base": 8, "model_guidance": "ema(start=2)", "batch_size": 4}
     originals = runs.flags("tim_folder", "", data__source=tmp_path / "data", **fields)
     assert anystep("prepare", originals[0], *originals[2:], f"--out={tmp_path}/shards") == 0
-    assert anystep(*runs.flags("tim_folder", tmp_path / "run", data__source=tmp_path / "shards", **fields)) == 0
+    with monkeypatch.context() as patch:  # prepared data needs no text encoder, for its previews either
+        patch.delattr("common.pretrained.text._load")
+        previews = {"data__source": tmp_path / "shards", "sample_every": 4, "sample_steps": 1}
+        assert anystep(*runs.flags("tim_folder", tmp_path / "run", **fields, **previews)) == 0
 
     (tmp_path / "prompts.txt").write_text("\ufeffred\r\n\r\na tall tree\r\n")
     sample = "sample", f"--workdir={tmp_path}/run", f"--out={tmp_path}/x.npz"

@@ -1,17 +1,21 @@
 """Tables 5 and 6 of the SDB paper, on Fashion-MNIST's pixels. Run with -s to see the figures."""
 
 import gzip
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from common.evaluation.scoring import Scorer
 
+FOLDER = Path("/usr/share/datasets/fashion-mnist")
+pytestmark = pytest.mark.skipif(not FOLDER.exists(), reason="It needs Debian's dataset-fashion-mnist.")
+
 SOURCES, REPEATS = 1000, 4
 
 
 def read(name, offset):
-    with gzip.open(f"/usr/share/datasets/fashion-mnist/{name}-ubyte.gz") as file:
+    with gzip.open(FOLDER / f"{name}-ubyte.gz") as file:
         return np.frombuffer(file.read(), np.uint8, offset=offset)
 
 

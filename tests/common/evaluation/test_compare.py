@@ -7,6 +7,7 @@ import pytest
 from common.errors import UserError
 from common.evaluation import compare as module
 from common.evaluation.compare import compare, summarise_seeds
+from configs import base
 
 
 def evaluation(steps, frechet, **protocol):
@@ -19,7 +20,7 @@ def run(tmp_path):
     def write(name, evaluations=(), seed=0, rate=0.1):
         path = tmp_path / "runs" / name
         path.mkdir(parents=True)
-        config = {"seed": seed, "steps": 30, "optimizer": {"rate": rate, "betas": [0.9, 0.99]}}
+        config = base.tim(seed=seed, steps=30, data={"held_out_share": rate}).to_dict()
         data = {"height": 8, "width": 8, "channels": 1, "class_names": [], "source_channels": 0, "captioned": False}
         (path / "config.json").write_text(json.dumps({"format_version": 1, "config": config, "data": data}))
         log = [{"step": 10 * i, "loss": 1 / i, "images_per_second": speed} for i, speed in ((1, 5), (2, 90), (3, 80))]
@@ -35,6 +36,7 @@ def run(tmp_path):
 @pytest.fixture
 def plotted():
     with mock.patch.object(module, "line_plot") as plot:
+        plot.side_effect = lambda path, *args, **kwargs: path.write_bytes(b"")
         yield lambda: plot.call_args.args[1]
 
 
@@ -43,10 +45,10 @@ def test_differing_fields_become_columns(run, tmp_path):
     rows = compare(workdirs, tmp_path / "out")
     training = {"trained_steps": 30, "loss": 1 / 3, "images_per_second": 80}
     assert rows == [
-        {"run": "a", "config.optimizer.rate": 0.1, "steps": 1, "frechet": 8.0, "kid": 0.5, **training},
-        {"run": "a", "config.optimizer.rate": 0.1, "steps": 4, "frechet": 2.0, "kid": 0.5, **training},
-        {"run": "b", "config.optimizer.rate": 0.2, "steps": 1, "frechet": 9.0, "kid": 0.5, **training},
-        {"run": "c", "config.optimizer.rate": 0.1, **training},
+        {"run": "a", "config.data.held_out_share": 0.1, "steps": 1, "frechet": 8.0, "kid": 0.5, **training},
+        {"run": "a", "config.data.held_out_share": 0.1, "steps": 4, "frechet": 2.0, "kid": 0.5, **training},
+        {"run": "b", "config.data.held_out_share": 0.2, "steps": 1, "frechet": 9.0, "kid": 0.5, **training},
+        {"run": "c", "config.data.held_out_share": 0.1, **training},
     ]
     with open(tmp_path / "out/comparison.csv") as file:
         assert [row["frechet"] for row in csv.DictReader(file)] == ["8.0", "2.0", "9.0", ""]
@@ -81,8 +83,11 @@ def test_unevaluated_runs_plot_their_loss(run, tmp_path, plotted):
 def test_only_its_own_output_is_replaced(run, tmp_path, plotted, name):
     workdirs = [run("a")]
     assert compare(workdirs, tmp_path / "out") == compare(workdirs, tmp_path / "out")
+    (tmp_path / "out" / name).write_text("edited")
+    with pytest.raises(UserError, match="changed since"):
+        compare(workdirs, tmp_path / "out")
     (tmp_path / name).write_text("mine")
-    with pytest.raises(UserError, match="not written by compare"):
+    with pytest.raises(UserError, match="compare did not write"):
         compare(workdirs, tmp_path)
     assert [path.read_text() for path in tmp_path.glob("comparison.*")] == ["mine"]
 

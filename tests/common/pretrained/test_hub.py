@@ -14,7 +14,7 @@ def test_a_folder_gives_its_own_file_or_names_the_missing_one(tmp_path):
 
 def test_a_damaged_config_is_named(tmp_path):
     (tmp_path / "config.json").write_text('{"a"')
-    with pytest.raises(UserError, match="config.json is not JSON"):
+    with pytest.raises(UserError, match="config.json is missing or damaged"):
         hub.read_config(str(tmp_path))
 
 

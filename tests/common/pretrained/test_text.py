@@ -1,4 +1,6 @@
+import json
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ import transformers
 
 from common.choices import choose
 from common.errors import UserError
-from common.pretrained import hub
+from common.pretrained import hub, text
 from common.pretrained.text import TEXT_ENCODERS, text_encoder
 
 CAPTIONS = ["a red cat", "", "a cat " * 20]
@@ -65,3 +67,25 @@ def test_the_released_models_encoder_is_described_without_a_download_or_transfor
     assert (encoder.length, encoder.width) == (256, 1152)
     with pytest.raises(UserError, match="`text` extra"):
         encoder.encode(["a cat"])
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        {"model_type": "theirs", "auto_map": {"AutoConfig": "code.Config", "AutoModel": "code.Model"}},
+        {"model_type": "trocr", "auto_map": {"AutoModel": "code.Model"}},  # whose config transformers knows
+        {"model_type": "bert", "_attn_implementation_internal": "someone/kernel"},
+    ],
+)
+def test_a_models_own_code_is_neither_run_nor_offered(asked, tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text(json.dumps(asked | {"hidden_size": 8}))
+    (tmp_path / "code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    monkeypatch.setattr("builtins.input", lambda *_: "y")
+    with pytest.raises(UserError, match="asks to run"):
+        text.text_encoder(str(tmp_path)).encode(["a"])
+    assert not (tmp_path / "ran").exists()
+
+
+def test_each_task_takes_its_own_gpu(monkeypatch):
+    monkeypatch.setattr("jax.local_devices", lambda: [SimpleNamespace(platform="gpu", local_hardware_id=5)])
+    assert text._device() == "cuda:5"
