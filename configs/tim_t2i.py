@@ -3,7 +3,7 @@
     python main.py prepare --config=configs/tim_t2i.py --config.data.source=CAPTIONED_IMAGES --out=data/t2i
     python main.py --config=configs/tim_t2i.py --config.data.source=data/t2i --workdir=runs/tim_t2i
 
-Data: your own captioned images. Hardware: 16 A100s for about 30 days in the paper.
+Data: your own captioned images. Hardware: 16 A100s for about 30 days in the paper. It needs those of 80 GB.
 The paper's GenEval: 0.67 at 1 step, 0.76 at 8 and 0.83 at 128. Not reproduced here.
 """
 

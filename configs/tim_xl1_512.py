@@ -3,7 +3,7 @@
     python main.py prepare --config=configs/tim_xl1_512.py --out=data/imagenet_dc_ae
     python main.py --config=configs/tim_xl1_512.py --config.data.source=data/imagenet_dc_ae --workdir=runs/xl1_512
 
-Data: ImageNet-1k. Hardware: eight GPUs with 64 images each in the authors' config.
+Data: ImageNet-1k. Hardware: eight GPUs with 64 images each in the authors' config. It needs 48 GB on each.
 The paper's FID (Table 14): 4.32 at 1 step, 2.77 at 2, 2.31 at 8 and 1.76 at 64. Not reproduced here.
 """
 

@@ -3,7 +3,7 @@
     python main.py prepare --config=configs/tim_xl2_256.py --out=data/imagenet_sd_vae
     python main.py --config=configs/tim_xl2_256.py --config.data.source=data/imagenet_sd_vae --workdir=runs/xl2_256
 
-Data: ImageNet-1k. Hardware: eight GPUs with 64 images each in the authors' config.
+Data: ImageNet-1k. Hardware: eight GPUs with 64 images each in the authors' config. It needs 48 GB on each.
 The paper's FID (Table 13): 3.15 at 1 step, 2.47 at 2, 2.06 at 8 and 1.68 at 100. Not reproduced here.
 """
 
