@@ -49,14 +49,15 @@ def run(
     )
     options["steps"] = setup.whole_numbers(steps, "steps")[0] if steps else DEFAULT_STEPS
     options["size"] = read_size(size, "--size") if size else None
-    found = _sources_beside(output, sources) if sources else None
     (output.require_replaceable_file if suffix in (".png", ".npz") else output.require_replaceable)()
     model = setup.open_model(workdir, overrides)
 
     if model.run.data.source_channels:
         require(labels is None and prompts is None, "A bridge takes --sources, not --labels or --prompts.")
+        found = _sources_beside(output, sources) if sources else None
         named = _read(found, model) if found else _held_out(model, workdir, overrides, accept_changed_data)
-        rows, total = _bridge_rows(model, named, count or 1, options["size"]), None
+        rows = _bridge_rows(model, named, count or 1, options["size"])
+        total = len(found) * (count or 1) if found else None
     else:
         require(sources is None, "Only a bridge takes --sources. This model generates from noise.")
         rows, total = _tim_rows(model, labels, prompts, count)
@@ -66,9 +67,7 @@ def run(
             outputs.write_picture(output, picture)
         return
     if suffix == ".png":
-        limits.at_most(
-            limits.IMAGES_ON_A_SHEET, "The number of images in one .png", total or (count or 1) * len(found or "1")
-        )
+        limits.at_most(limits.IMAGES_ON_A_SHEET, "The number of images in one .png", total or 0)
 
     batches = _as_pixels(model, model.generate(rows, **options), total)
     if jax.process_index():
