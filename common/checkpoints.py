@@ -1,8 +1,12 @@
 """Orbax checkpoints, which are verified as they are read. The EMA is an item of its own, for sampling."""
 
 import contextlib
+import functools
 import os
+import sys
+import traceback
 from collections.abc import Callable, Iterator
+from logging import getLogger
 from typing import Any, TypeVar
 
 import jax
@@ -76,6 +80,7 @@ class Checkpoints:
         try:
             yield
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
+            _hush_abandoned_tasks()
             raise UserError(
                 f"Could not save to {self._folder}, whose earlier checkpoints are intact. "
                 f"If the disk is full, free some space and run again. ({_cause(error)})"
@@ -149,6 +154,7 @@ def _on_every_host(read: Callable[[], T]) -> T:
     except Exception as error:  # damage shows as nearly any kind, from Orbax, TensorStore or a parser
         if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
             raise
+        _hush_abandoned_tasks()
         on_all_hosts(False)
         raise _Damaged(_cause(error)) from error
     if not on_all_hosts(True):
@@ -156,5 +162,21 @@ def _on_every_host(read: Callable[[], T]) -> T:
     return contents
 
 
+@functools.cache
+def _hush_abandoned_tasks() -> None:
+    """When one array fails, Orbax drops its tasks for the others, and each would later print a traceback."""
+    report = sys.unraisablehook
+
+    def report_others(unraisable: Any) -> None:
+        files = [frame.filename for frame in traceback.extract_tb(unraisable.exc_traceback)]
+        if not any("/orbax/" in file or "/asyncio/" in file for file in files):
+            report(unraisable)
+
+    sys.unraisablehook = report_others
+    getLogger("asyncio").disabled = True
+
+
 def _cause(error: BaseException) -> str:
+    if error.__cause__:
+        return _cause(error.__cause__)
     return str(error).partition("[source locations")[0].partition("\n")[0][:200] or type(error).__name__

@@ -18,7 +18,7 @@ def _checksum(x: jax.Array) -> jax.Array:
 
 
 def of_arrays(tree: Any) -> list[int]:
-    return list(map(int, jax.device_get([_checksum(x) for x in jax.tree.leaves(tree)])))
+    return [int(_checksum(x)) for x in jax.tree.leaves(tree)]  # one at a time, or CPUs deadlock in the collectives
 
 
 def of_json(value: Any) -> int:

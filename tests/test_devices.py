@@ -48,9 +48,9 @@ def test_eight_devices(single, tmp_path):
         assert_same_run(tmp_path / str(i), expected)
 
 
-def test_eight_devices_on_the_accelerators_path(single, anystep, tmp_path, accelerator, monkeypatch):
+def test_eight_devices_on_the_accelerators_path(anystep, tmp_path, accelerator, monkeypatch):
     """Weights and gradients travel in bfloat16."""
-    fields = single[0] | {"optimizer": "muon"}
+    fields = CONFIGS["tim"] | {"optimizer": "muon"}
     monkeypatch.setenv("ANYSTEP_BACKEND", "gpu")
     eight = runs.start(runs.flags(workdir=tmp_path / "eight", **fields, parallel="mesh(fsdp=4)", accumulate=2), 8)
     assert anystep(*runs.flags(workdir=tmp_path / "one", **fields)) == 0

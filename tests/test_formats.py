@@ -28,9 +28,9 @@ def test_runs_and_exports_give_the_images_they_gave(stored):
     np.testing.assert_allclose(bridge.load("bridge").translate(stored["tim"], steps=3), stored["bridge"], atol=1e-4)
 
 
-def test_a_run_resumes_on_its_prepared_data(stored, anystep):
-    assert anystep("--config=config.py", "--workdir=tim", "--config.steps=6") == 0
-    np.testing.assert_allclose(runs.losses("tim"), stored["losses"], rtol=1e-4)
+def test_changed_defaults_are_refused_with_the_way_to_resume(stored, anystep, capsys):
+    assert anystep("--config=config.py", "--workdir=tim", "--config.steps=6") == 2
+    assert "leave out --config=FILE" in capsys.readouterr().err
 
 
 def test_a_released_run_is_fine_tuned_by_its_own_config(stored, anystep):

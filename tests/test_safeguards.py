@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 
@@ -267,7 +266,7 @@ def test_ctrl_c_stops_between_two_network_calls(here, monkeypatch):
     def leg(*arguments, compiled=sampler.leg):
         calls.append(arguments[5])
         if len(calls) == 3:
-            signal.raise_signal(signal.SIGINT)
+            raise KeyboardInterrupt  # as Python does once it has control
         return compiled(*arguments)
 
     monkeypatch.setattr(sampler, "leg", leg)

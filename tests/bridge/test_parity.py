@@ -41,7 +41,7 @@ def test_unet(model, backend):
     np.testing.assert_allclose(out, OFFICIAL["out"], atol=1e-4)
 
 
-def test_bfloat16_keeps_the_output_and_both_derivatives(model, backend):
+def test_bfloat16_keeps_the_output_and_both_derivatives(model, accelerator):
     x, t = np.concatenate([OFFICIAL["x"], OFFICIAL["source"]], -1), OFFICIAL["t"]
 
     def results(blueprint, params):
