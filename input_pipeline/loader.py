@@ -147,7 +147,7 @@ def train_batches(
 
     def batches() -> Generator[Batch, None, None]:
         seen: set[int] = set()
-        ahead = min(READS_AT_ONCE * process_count // batch_size, 32) if dataset.storage == "shards" else 0
+        ahead = min(3 * READS_AT_ONCE * process_count // batch_size, 32) if dataset.storage == "shards" else 0
         for batch, bad in _in_parallel(read, range(start_step, ENDLESS), dataset, ahead):
             _report(bad, seen)
             yield batch

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import math
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,7 @@ import numpy as np
 
 from common.errors import UserError
 
-READS_AT_ONCE = 512
+READS_AT_ONCE = 256
 SLOW_SECONDS = 3e-4  # of waiting for a read, above which handing it to a thread pays
 
 
@@ -27,6 +28,7 @@ class Records:
         self._paths, self._counts, self._starts = paths, counts, np.cumsum([0, *counts])
         self._record_bytes = record_bytes  # a buffer of that size fetches one in a single read
         self._readers: dict[int, Any] = {}
+        self._slow = False
         self._locks = [threading.Lock() for _ in paths]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -36,15 +38,21 @@ class Records:
         """In order, and only as they are asked for while reads are fast, so that each is still in the CPU's cache."""
         files = np.searchsorted(self._starts, numbers, "right") - 1
         places = zip(files.tolist(), (numbers - self._starts[files]).tolist(), strict=True)
-        waits = 0
-        for place in places:
-            began = time.perf_counter() - time.thread_time()
-            record = self._read_one(place)
-            waited = time.perf_counter() - time.thread_time() - began
-            waits = waits + 1 if waited > SLOW_SECONDS else 0  # once may be another thread's turn on the core
-            rest = _threads().map(self._read_one, places) if waits == 2 or waited > 50 * SLOW_SECONDS else ()
+        waits = 2 if self._slow else 0  # in a row; one may be another thread's turn on the core
+        while waits < 2 and (place := next(places, None)):
+            record, waited = self._timed(place)
+            waits = 2 if waited > 50 * SLOW_SECONDS else waits + 1 if waited > SLOW_SECONDS else 0
             yield record
-            yield from rest
+        least = math.inf
+        for record, waited in _threads().map(self._timed, places) if waits == 2 else ():
+            least = min(least, waited)
+            yield record
+        self._slow = SLOW_SECONDS < least < math.inf
+
+    def _timed(self, place: tuple[int, int]) -> tuple[bytes, float]:
+        """With the time that was spent waiting, and not computing."""
+        began = time.perf_counter() - time.thread_time()
+        return self._read_one(place), time.perf_counter() - time.thread_time() - began
 
     def _read_one(self, place: tuple[int, int]) -> bytes:
         file, position = place
