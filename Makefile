@@ -3,7 +3,7 @@ BIN := .venv/bin
 ANYSTEP := $(BIN)/python main.py
 
 # The extra for this machine's NVIDIA GPU, or `base` if it has none. CUDA 13 needs driver 580 and a T4 or later.
-DEVICE ?= $(or $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
+DEVICE := $(or $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
 	| awk -F, '/^[0-9]/ { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5 ? "cuda" : "cuda12"); exit }'),base)
 
 .PHONY: demo demo-bridge test lint benchmark gpu-check gpu-check-tests gpu-check-training pod-check

@@ -43,7 +43,7 @@ def of_run(run: Run, workdir: epath.PathLike, given: Collection[str], split: str
     require(
         named or not (folder / WEIGHTS).exists() or config.data.source in sources.BUILT_IN,
         f"{workdir} is an export, so the data that it names ({config.data.source or 'none'}) is not read on its word. "
-        "Name it with --config.data.source=PATH, or give --sources or --reference.",
+        "Name it with --config.data.source=PATH; to translate other images, give --sources.",
     )
     record = Record.read(folder / DATA_RECORD)
     open_split = _opener(config, None if named else record)[0]

@@ -71,9 +71,8 @@ def _json_rows(path: epath.Path) -> Iterator[tuple[int, Any]]:
 
 
 def _csv_rows(path: epath.Path) -> Iterator[tuple[int, Any]]:
-    text = "".join(_lines(path))
-    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    delimiter = max(",;\t", key=next(filter(str.strip, _lines(path)), "").lstrip().count)
+    reader = csv.reader(_lines(path), delimiter=delimiter, skipinitialspace=True, strict=True)
     rows = (row for row in reader if "".join(row).strip())
     try:
         header = next(rows, [])
