@@ -17,7 +17,8 @@ SWEEPS = {"tim_digits": "derivative transport weighting", "bridge_digits": "gamm
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_config_builds(name):
-    run = synthetic.assumed_run(setup.read_config(name, {}))
+    size = {"data.image_size": 28, "data.channels": 1} if "fashion" in name else {}  # so that its files are not needed
+    run = synthetic.assumed_run(setup.read_config(name, size))
     pipeline = Trainer(run.config, setup.build(run)).pipeline
     assert pipeline.sampling(run.config.sampler, (run.data.height, run.data.width)).calls(5) == 5
     assert all(side % pipeline.stride == 0 for shape in run.config.data.buckets for side in shape)
