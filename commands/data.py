@@ -8,12 +8,14 @@ from absl import logging
 from etils import epath
 from ml_collections import ConfigDict
 
+from common.choices import parse
 from common.config import override
 from common.errors import UserError, require
 from common.workdir import DATA_RECORD, WEIGHTS, Run, has_checkpoint, locate
 from input_pipeline import sources
 from input_pipeline.dataset import Dataset
 from input_pipeline.files import some
+from input_pipeline.folders import DIRECTIONS
 from input_pipeline.identity import Record
 
 ACCEPT = "add --accept_changed_data"
@@ -40,11 +42,8 @@ def for_training(
 def of_run(run: Run, workdir: epath.PathLike, given: Collection[str], split: str, accept: bool = False) -> Dataset:
     """One split of a trained model's data. `given` names the config fields that the user has set."""
     config, folder, named = run.config, locate(workdir), "data.source" in given
-    require(
-        named or not (folder / WEIGHTS).exists() or config.data.source in sources.BUILT_IN,
-        f"{workdir} is an export, so the data that it names ({config.data.source or 'none'}) is not read on its word. "
-        "Name it with --config.data.source=PATH; to translate other images, give --sources.",
-    )
+    if (folder / WEIGHTS).exists():
+        _require_named(config.data, given, workdir)
     record = Record.read(folder / DATA_RECORD)
     open_split = _opener(config, None if named else record)[0]
     dataset = open_split(split)
@@ -62,6 +61,21 @@ def untrained(held_out: Dataset, train: Dataset, config: ConfigDict, workdir: ep
     record = Record.read(workdir / DATA_RECORD) if has_checkpoint(workdir) and not accept else None
     _require_held_out(config, record, held_out, lambda: train)
     return held_out
+
+
+def _require_named(data: ConfigDict, given: Collection[str], export: epath.PathLike) -> None:
+    """An export may be a stranger's, so it chooses no folder."""
+    built_in = data.source in sources.BUILT_IN and not os.path.exists(data.source)
+    require(
+        "data.source" in given or built_in,
+        f"{export} is an export, so the data that it names ({data.source or 'none'}) is not read on its word. "
+        "Name it with --config.data.source=PATH; to translate other images, give --sources.",
+    )
+    if data.layout and "data.layout" not in given and not built_in:
+        _, args, kwargs = parse(data.layout, "data.layout")
+        paths = [str(x) for x in (*args, *kwargs.values()) if x not in tuple(DIRECTIONS)]
+        inside = all(path.partition("/")[0] == "PATH" and ".." not in path for path in paths)
+        require(inside, f"The data.layout of {export}, {data.layout}, reads outside PATH. Set --config.data.layout.")
 
 
 def _require_held_out(

@@ -181,6 +181,10 @@ def test_a_relative_source_starts_where_training_did(here, said, tmp_path, monke
 def test_an_export_names_no_folder_to_read(here, said):
     for command in ("sample", "--out=out"), ("evaluate",), ("evaluate", "--reference=data"):
         assert "not read on its word" in said(*command, "--workdir=export", status=2)
+    named = "sample", "--workdir=export", "--out=out", "--steps=1", "--config.data.source=data"
+    said(*named)
+    edit_json(here / "export/config.json", lambda x: x["config"]["data"].update(layout="side_by_side('PATH/..')"))
+    assert "reads outside PATH" in said(*named, status=2)
 
 
 def test_sources_and_edits_are_never_replaced(here, said):
