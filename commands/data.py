@@ -1,5 +1,6 @@
 """A stored run's data: found where it was, and checked to be what it was."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Collection
@@ -34,7 +35,7 @@ def for_training(
         require(accept, f"{message} Restore it, use a new workdir, or {ACCEPT}.")
         logging.warning("%s", message)
     elif record:  # what was held out at the start stays the yardstick
-        moved = Record(directory, record.train, record.held_out, record.trained_before)
+        moved = dataclasses.replace(record, directory=directory)
         return train, held_out, lambda: None if moved == record else moved.write(path)
     return train, held_out, lambda: Record.of(train, held_out, directory, record).write(path)
 

@@ -45,10 +45,8 @@ def configure_process(cpu_only: bool = False) -> None:
     """For the command line, which owns its process."""
     enable_compilation_cache()
     configure_buckets()
-    if cpu_only:
+    if cpu_only or not _may_have_accelerator():
         jax.config.update("jax_platforms", "cpu")
-    if not _may_have_accelerator():
-        skip_idle_plugins()
         allocator.keep_freed_memory()
 
 

@@ -54,11 +54,9 @@ class Dataset:
 
     def finish(self, batch: Batch, flips: np.ndarray | None = None) -> Batch:
         """Mirrors the rows `flips` of a fetched batch, in place, and then makes its sources."""
-        mirrored = {key.removeprefix(FLIPPED): batch.pop(key) for key in list(batch) if key.startswith(FLIPPED)}
         if flips is not None:
-            mirrored |= {key: batch[key][:, :, ::-1] for key in PIXELS if key in batch}
-            for key, rows in mirrored.items():
-                batch[key][flips] = rows[flips]
+            for key in batch.keys() & PIXELS:
+                batch[key][flips] = batch[key][flips, :, ::-1]
         return {"image": batch["image"], "source": self.degrade(batch["image"])} if self.degrade else batch
 
 

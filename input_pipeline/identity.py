@@ -50,7 +50,7 @@ class Record:
     def changes(self, split: str, dataset: Dataset, kinds: Collection[str] = ("added", "removed", "changed")) -> str:
         """In words; nothing if there are none."""
         then: Digests = getattr(self, split)
-        now = _digests(dataset, (name for name, digests in then.items() if digests))
+        now = _digested_again(dataset, then)
         names = set(dataset.names)
         found = {
             "added": sorted(names - then.keys()),
@@ -61,7 +61,7 @@ class Record:
 
     def trained_among(self, held_out: Dataset, train: Callable[[], Dataset]) -> list[str]:
         """Examples that were trained on and are held out now, by their contents or by a name that has moved."""
-        recorded = _digests(held_out, (name for name, digests in self.held_out.items() if digests))
+        recorded = _digested_again(held_out, self.held_out)
         new = [name for name in held_out.names if name not in self.held_out]
         new += [name for name, digests in recorded.items() if digests[0] != self.held_out[name][0]]
         unread = {name for name in new if self.train.get(name) == []}
@@ -77,6 +77,11 @@ class Record:
 def _sampled(dataset: Dataset) -> Digests:
     chosen = heapq.nsmallest(DIGESTED, dataset.names, lambda name: zlib.crc32(name.encode(errors="surrogateescape")))
     return {name: [] for name in dataset.names} | _digests(dataset, chosen)
+
+
+def _digested_again(dataset: Dataset, recorded: Digests) -> Digests:
+    """Today's digests of the examples that were read then."""
+    return _digests(dataset, (name for name, digests in recorded.items() if digests))
 
 
 def _digests(dataset: Dataset, names: Iterable[str]) -> Digests:

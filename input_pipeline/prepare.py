@@ -198,7 +198,7 @@ def prepare(
             return _encoded(batch, encode, flip, keep_pixels) if encode else batch
 
         mine = list(plans[split].items())[jax.process_index() :: jax.process_count()]
-        to_do = {shard: chunks for shard, chunks in mine if not shards.is_whole(out, shard)}
+        to_do = {shard: chunks for shard, chunks in mine if not shards.index_if_whole(out, shard)}
         chunks = list(itertools.chain(*to_do.values()))
         batches = loader.read_chunks(dataset, chunks)
         total = sum(len(indices) for _, own in mine for _, indices in own)

@@ -57,9 +57,12 @@ def read_manifest(folder: epath.Path) -> dict[str, Any]:
     return manifest
 
 
-def is_whole(folder: epath.Path, shard: str) -> bool:
-    records, index = folder / f"{shard}.array_record", folder / f"{shard}.json"
-    return index.exists() and records.exists() and records.stat().length == read_json(index).get("bytes")
+def index_if_whole(folder: epath.Path, shard: str) -> dict[str, Any] | None:
+    records, path = folder / f"{shard}.array_record", folder / f"{shard}.json"
+    if not (path.exists() and records.exists()):
+        return None
+    index = read_json(path)
+    return index if records.stat().length == index.get("bytes") else None
 
 
 def _batch(records: Iterator[bytes], flips: np.ndarray, text_length: int) -> Batch:
@@ -87,8 +90,9 @@ def _batch(records: Iterator[bytes], flips: np.ndarray, text_length: int) -> Bat
 
 
 def _index(folder: epath.Path, shard: str) -> dict[str, Any]:
-    require(is_whole(folder, shard), f"{folder / shard} is missing or cut short. Copy it again, or rerun prepare.")
-    return read_json(folder / f"{shard}.json")
+    if index := index_if_whole(folder, shard):
+        return index
+    raise UserError(f"{folder / shard} is missing or cut short. Copy it again, or rerun prepare.")
 
 
 def _constants(folder: epath.Path) -> dict[str, Batch]:
@@ -119,10 +123,8 @@ def open_shards(folder: epath.Path, split: str, wanted: dict[str, Any], flip: bo
     with concurrent.futures.ThreadPoolExecutor(32) as threads:
         indices = list(threads.map(functools.partial(_index, folder), manifest["shards"][split]))
     names, shapes = ([value for index in indices for value in index[key]] for key in ("names", "shapes"))
-    paths, counts = (
-        [str(folder / f"{x}.array_record") for x in manifest["shards"][split]],
-        [len(x["names"]) for x in indices],
-    )
+    paths = [str(folder / f"{shard}.array_record") for shard in manifest["shards"][split]]
+    counts = [len(index["names"]) for index in indices]
     records = Records(paths, counts, sum(index["bytes"] for index in indices) // max(1, len(names)))
     order = np.array(sorted(range(len(names)), key=names.__getitem__), int)  # a shard is grouped by shape
 
