@@ -36,7 +36,7 @@ benchmark: .venv/$(DEVICE)
 
 # See docs/gpu.md. SMALL=1 runs every command of it on tiny networks, on a CPU.
 CHECK := runs/gpu_check/$(shell date +%Y%m%d_%H%M%S)
-GPU_TESTS := tests/common/backend tests/tim/test_parity.py tests/bridge/test_parity.py tests/test_accelerator.py
+GPU_TESTS := tests/common/networks/backend tests/tim/test_parity.py tests/bridge/test_parity.py tests/test_accelerator.py
 ifdef SMALL
 CHECK_EXTRA := base
 ON_DEVICE := JAX_PLATFORMS=cpu ANYSTEP_TEST_PLATFORM=cpu ANYSTEP_BACKEND=gpu XLA_FLAGS=--xla_backend_optimization_level=0

@@ -14,9 +14,9 @@ from bridge.paths import PATHS, Path
 from common.arrays import Loop, normal_rows, per_row, split_rows
 from common.choices import choose, parse
 from common.errors import require
+from common.networks.dit import DITS, DiT
 from tim import samplers
 from tim.derivatives import Network
-from tim.dit import DITS, DiT
 from tim.losses import Method, transition_loss
 from tim.outputs import OUTPUTS, as_transition
 

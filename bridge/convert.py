@@ -9,9 +9,9 @@ from common.choices import choose
 from common.config import override, sides
 from common.data import DataSpec
 from common.errors import require
-from common.modules import Params
-from common.weights import Tensors, from_torch, renamer, shape_of
-from common.workdir import Run
+from common.networks.blueprint import Params
+from common.storage.weights import Tensors, from_torch, renamer, shape_of
+from common.storage.workdir import Run
 
 _rename = renamer(
     (r"^time\.first\.", "time_embed.0."),

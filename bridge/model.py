@@ -11,9 +11,9 @@ from jax.typing import ArrayLike
 from PIL import Image
 
 from bridge.pipeline import Parts
-from common import model
 from common.data import Batch
 from common.errors import require
+from common.sampling import model
 
 
 class Model(model.Model):

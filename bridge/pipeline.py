@@ -7,11 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from absl import logging
 from etils import epath
 from jax import Array
 
-from bridge import unet
 from bridge.anystep import DITS, AnyStep, DiT, Method
 from bridge.sdb import SDB
 from common.arrays import Loop, split_rows
@@ -19,9 +17,11 @@ from common.choices import choose
 from common.config import override
 from common.data import Batch, to_float
 from common.errors import require, unknown
-from common.modules import Blueprint, Params
+from common.log import log
+from common.networks import unet
+from common.networks.blueprint import Blueprint, Params
 from common.pipeline import Context, Knobs, Pipeline, Sampling
-from common.workdir import Run, has_checkpoint, locate, read_run
+from common.storage.workdir import Run, has_checkpoint, locate, read_run
 
 METHODS: dict[str, Callable[..., AnyStep | SDB]] = {"anystep": AnyStep, "sdb": SDB}
 NETWORKS: dict[str, Any] = {"unet": unet.Size, **DITS}
@@ -104,7 +104,7 @@ def fit_to_data(run: Run, examples: Iterator[Batch], workdir: epath.Path) -> Run
     """Writes the data's statistics into `estimated`, so that they are stored with the run and never change."""
     config = run.config
     if config.method == "anystep" and config.path != "linear":
-        logging.warning("Every path gives the same any-step bridge. To train on this one, add --config.method=sdb.")
+        log.warning("Every path gives the same any-step bridge. To train on this one, add --config.method=sdb.")
     if config.preconditioning != "estimated" or not run.data.source_channels:
         return run
     if has_checkpoint(workdir) or config.init_from:

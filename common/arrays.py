@@ -1,7 +1,7 @@
 """Row-wise operations on batches. Every example has its own key, so batch size and device count change nothing."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +9,24 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-Loop = Callable[[Any, Callable[[Array, Any], Any], Any], Any]  # (count, advance(i, state), the first state) → the last
+# Arrays by their shapes. B counts the examples of a batch, which are its rows.
+Images = Annotated[Array, "float32 [B, H, W, C]"]  # pixels in [−1, 1], latents, or noise of that shape
+PerRow = Annotated[Array, "[B]"]  # times, weights, losses
+Keys = Annotated[Array, "key [B]"]
+Scalar = Annotated[Array, "[]"]
+
+Params = dict[str, Array]  # "blocks.0.mlp.out.kernel" → array
+Shapes = dict[str, jax.ShapeDtypeStruct]
+Tree = TypeVar("Tree")  # any nest of arrays, whose structure a function keeps
 
 
-def all_steps(count: Any, advance: Callable[[Array, Any], Any], state: Any) -> Any:
+class Loop(Protocol):
+    """Runs a sampler's steps: (count, advance(i, state), the first state) → the last."""
+
+    def __call__(self, count: Array | int, advance: Callable[[Array, Tree], Tree], state: Tree, /) -> Tree: ...
+
+
+def all_steps(count: Array | int, advance: Callable[[Array, Tree], Tree], state: Tree) -> Tree:
     return jax.lax.fori_loop(0, count, advance, state)
 
 
@@ -21,31 +35,31 @@ def per_row(values: ArrayLike, like: Array) -> Array:
     return jnp.reshape(values, (-1,) + (1,) * (like.ndim - 1))
 
 
-def row_mean(x: Array) -> Array:
+def row_mean(x: Array) -> PerRow:
     return x.mean(tuple(range(1, x.ndim)))
 
 
-def row_keys(key: Array, indices: ArrayLike) -> Array:
+def row_keys(key: Array, indices: ArrayLike) -> Keys:
     """One key for each of `indices` [B]."""
     return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.asarray(indices))
 
 
-def fold_rows(keys: Array, data: ArrayLike) -> Array:
+def fold_rows(keys: Keys, data: ArrayLike) -> Keys:
     """Keys [B] for the draw numbered `data`."""
     return jax.vmap(jax.random.fold_in, (0, None))(keys, data)
 
 
-def split_rows(keys: Array, count: int) -> Array:
+def split_rows(keys: Keys, count: int) -> Array:
     """Keys [B] → [count, B]."""
     return jax.vmap(lambda key: jax.random.split(key, count), out_axes=1)(keys)
 
 
-def normal_rows(keys: Array, shape: tuple[int, ...] = ()) -> Array:
+def normal_rows(keys: Keys, shape: tuple[int, ...] = ()) -> Array:
     """Standard normal noise [B, *shape]."""
     return jax.vmap(lambda key: jax.random.normal(key, shape))(keys)
 
 
-def uniform_rows(keys: Array, shape: tuple[int, ...] = ()) -> Array:
+def uniform_rows(keys: Keys, shape: tuple[int, ...] = ()) -> Array:
     return jax.vmap(lambda key: jax.random.uniform(key, shape))(keys)
 
 

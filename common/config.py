@@ -11,8 +11,8 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from common import limits
-from common.errors import UserError, require, unknown
+from common.errors import UserError, at_most, require, unknown
+from configs import limits
 
 POSITIVE = ("steps", "batch_size", "accumulate", "log_every", "checkpoint_every", "keep_checkpoints", "learning_rate")
 SHARES = ("ema", "condition_dropout", "dropout", "data.held_out_share")
@@ -74,7 +74,7 @@ def sides(size: Any, field: str = "data.image_size") -> tuple[int, int]:
     both = tuple(size) if isinstance(size, tuple | list) else (size, size)
     valid = len(both) == 2 and all(isinstance(side, int) and side > 0 for side in both)
     require(valid, f"{field} takes a positive whole number or (height, width), not {size!r}.")
-    limits.at_most(limits.SIDE, field, *both)
+    at_most(limits.SIDE, field, *both)
     return both[0], both[1]
 
 
@@ -119,7 +119,7 @@ def _check(fields: Mapping[str, Any]) -> None:
             require(value >= 0, f"Config field {name} must not be negative, as {value} is.")
     for name in fields.keys() & LIMITS.keys():
         values = fields[name] if isinstance(fields[name], tuple | list) else [fields[name]]
-        limits.at_most(LIMITS[name], f"Config field {name}", *values)
+        at_most(LIMITS[name], f"Config field {name}", *values)
     if "guidance_interval" in fields:
         interval = fields["guidance_interval"]
         require(

@@ -13,6 +13,10 @@ def require(condition: object, message: str) -> None:
         raise UserError(message)
 
 
+def at_most(limit: int, name: str, *values: float) -> None:
+    require(all(value <= limit for value in values), f"{name} is past the limit of {limit:,}. Lower it.")
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     names = sorted(known)
     guess = "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(name, names, n=1))

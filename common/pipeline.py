@@ -9,7 +9,7 @@ from jax import Array
 
 from common.arrays import Loop
 from common.data import Batch, DataSpec
-from common.modules import Blueprint, Params
+from common.networks.blueprint import Blueprint, Params
 
 
 class Frozen(NamedTuple):

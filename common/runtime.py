@@ -13,9 +13,9 @@ import jax
 import tqdm
 from jax._src import compilation_cache
 
-from common.backend import allocator
-from common.cache import cache_dir
-from common.files import configure_buckets
+from common.networks.backend import allocator
+from common.storage.cache import cache_dir
+from common.storage.files import configure_buckets
 
 NVIDIA_DEVICES = ("/dev/nvidia0", "/dev/nvidiactl", "/dev/dxg")  # the last is WSL's
 
@@ -68,12 +68,11 @@ def _may_have_accelerator() -> bool:
 
 def log_plainly() -> None:
     """Our messages and CLU's on the first host, and anyone's warnings, above the progress bar."""
-    ours, first_host = str(Path(__file__).parent.parent), jax.process_index() == 0
-    packages = tuple(f"{ours}/{name}/" for name in ("commands", "common", "input_pipeline", "tim", "bridge"))
+    first_host = jax.process_index() == 0
 
     class Handler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            wanted = first_host and (record.pathname.startswith(packages) or "/clu/" in record.pathname)
+            wanted = first_host and (record.name == "anystep" or "/clu/" in record.pathname)
             if wanted or record.levelno >= logging.WARNING:
                 tqdm.tqdm.write(record.getMessage(), sys.stderr)
 

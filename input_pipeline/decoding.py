@@ -9,17 +9,17 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
-from absl import logging
 from etils import epath
 from PIL import Image
 from tqdm import tqdm
 
 from common.data import Batch, DataSpec
+from common.log import log
 from input_pipeline import buckets, images
-from input_pipeline.captions import read_caption
 from input_pipeline.dataset import Dataset, digests_of, in_memory, stack, take
 from input_pipeline.images import CENTRE, BadFile, Fit, ImageFile, Shape, TooLarge
-from input_pipeline.listing import Listing, Split
+from input_pipeline.sources.captions import read_caption
+from input_pipeline.sources.listing import Listing, Split
 
 T = TypeVar("T")
 
@@ -71,11 +71,11 @@ def _survey(split: Split, look: Callable[[int], T]) -> dict[str, T]:
             if isinstance(result, TooLarge):
                 raise result
             if isinstance(result, BadFile):
-                logging.warning("%s", result)
+                log.warning("%s", result)
             else:
                 found[name] = result
     if len(found) < len(split):
-        logging.warning("Skipping %d of %d examples, which cannot be read.", len(split) - len(found), len(split))
+        log.warning("Skipping %d of %d examples, which cannot be read.", len(split) - len(found), len(split))
     return found
 
 

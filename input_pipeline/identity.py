@@ -11,9 +11,9 @@ from collections.abc import Callable, Collection, Iterable
 from etils import epath
 
 from common.errors import UserError
-from common.files import parse_object, write_atomically
+from common.storage.files import parse_object, write_atomically
 from input_pipeline.dataset import Dataset
-from input_pipeline.files import some
+from input_pipeline.sources.files import some
 
 DIGESTED = 4096  # examples of a split whose contents are read; the rest are known by name
 

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 import grain
 import numpy as np
-from absl import logging
 
 from common.data import Batch
 from common.errors import UserError, require
+from common.log import log
 from input_pipeline.buckets import bucket_at, scaled_batch_size
 from input_pipeline.dataset import Dataset, stack, unstack
 from input_pipeline.images import CENTRE, Shape
@@ -52,7 +52,7 @@ def _in_parallel(read: Callable[[Any], T], jobs: Sequence[Any], dataset: Dataset
             if "terminated unexpectedly" not in str(error):
                 raise
             # A scheduler signals every process of a job, and the trainer needs a few more batches before it can save.
-            logging.warning("A process that reads the data was stopped. Going on with threads, which are slower.")
+            log.warning("A process that reads the data was stopped. Going on with threads, which are slower.")
     threads = 0 if dataset.storage == "memory" else max(min(cores, 4), ahead)
     rest = grain.MapDataset.source(jobs[done:]).map(read)
     with contextlib.closing(iter(rest.to_iter_dataset(grain.ReadOptions(threads, 2 * threads)))) as iterator:
@@ -68,7 +68,7 @@ def _close(reference: weakref.ref) -> None:
 def _report(bad: dict[int, str], seen: set[int]) -> None:
     for index in sorted(bad.keys() - seen):
         seen.add(index)
-        logging.warning("%s Bad examples skipped so far: %d.", bad[index], len(seen))
+        log.warning("%s Bad examples skipped so far: %d.", bad[index], len(seen))
 
 
 class _Epochs:

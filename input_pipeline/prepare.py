@@ -11,20 +11,20 @@ from typing import Any
 
 import jax
 import numpy as np
-from absl import logging
 from etils import epath
 from tqdm import tqdm
 
 from common.data import Batch, images_per_encoding, to_float
+from common.devices.hosts import barrier
 from common.errors import require
-from common.files import open_atomically, write_atomically
-from common.hosts import barrier
-from common.ownership import Output
-from input_pipeline import loader, shards, sources
+from common.log import log
+from common.storage.files import open_atomically, write_atomically
+from common.storage.ownership import Output
+from input_pipeline import loader, opening, shards
 from input_pipeline.dataset import FLIPPED, Dataset, unstack
 from input_pipeline.degradations import Degradation
-from input_pipeline.files import expand
 from input_pipeline.images import Shape
+from input_pipeline.sources.files import expand
 
 Encode = Callable[[Batch], Batch]
 
@@ -141,7 +141,7 @@ def _report(out: epath.Path, plans: Mapping[str, Iterable[str]]) -> dict[str, An
         sums.update(index["sums"])
     bad_files = [message for index in indices(*plans) for message in index["bad_files"]]
     for message in bad_files:
-        logging.warning("%s", message)
+        log.warning("%s", message)
     require(sums, "No training image can be read. Replace the files named above, and prepare into a new folder.")
     return {
         "examples": {split: sum(len(index["names"]) for index in indices(split)) for split in plans},
@@ -168,17 +168,17 @@ def prepare(
     when read. Many hosts take turns at the shards.
     """
     out = expand(out)
-    datasets = {split: sources.open_originals(data, split, check=False) for split in sources.SPLITS}
+    datasets = {split: opening.open_originals(data, split, check=False) for split in opening.SPLITS}
     train = datasets["train"]
     require(train.storage != "shards", f"{data.source} is prepared already. Set data.source to the original images.")
-    degrade = sources.with_degradation(train, data).degrade
+    degrade = opening.with_degradation(train, data).degrade
     if data.fit == "random_crop":
-        logging.warning("Prepared data holds one crop of each image, so random_crop stores the centre.")
+        log.warning("Prepared data holds one crop of each image, so random_crop stores the centre.")
     plans = {split: _plan(dataset, split, devices) for split, dataset in datasets.items()}
     settings = {
         "data.image_size": (train.spec.height, train.spec.width),
         "data.channels": train.spec.channels,
-        "data.buckets": sources.bucket_shapes(data),
+        "data.buckets": opening.bucket_shapes(data),
         **{f"data.{field}": getattr(data, field) for field in ("fit", "flip", "degrade", "held_out_share")},
         "encoders": dict(encoders or {}),
         "keep_pixels": keep_pixels,

@@ -15,12 +15,12 @@ from typing import Any
 
 import msgpack
 import numpy as np
-from absl import logging
 from etils import epath
 
 from common.data import Batch, DataSpec
 from common.errors import UserError, require
-from common.files import read_object
+from common.log import log
+from common.storage.files import read_object
 from input_pipeline.dataset import FLIPPED, PIXELS, Dataset, digests_of
 from input_pipeline.images import Shape
 from input_pipeline.records import Records
@@ -117,7 +117,7 @@ def open_shards(folder: epath.Path, split: str, wanted: dict[str, Any], flip: bo
             f"{folder} was prepared with data.{field} {stored}, not {value}. Set data.{field} to match.",
         )
     if flip and "latent" in report["keys"] and not settings["data.flip"]:
-        logging.warning("Not flipping, since %s was prepared without data.flip and has no mirrored latents.", folder)
+        log.warning("Not flipping, since %s was prepared without data.flip and has no mirrored latents.", folder)
         flip = False
 
     with concurrent.futures.ThreadPoolExecutor(32) as threads:

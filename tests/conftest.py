@@ -23,7 +23,7 @@ def float64():
 @pytest.fixture
 def accelerator():
     """The local accelerator's path, or on a CPU a GPU's."""
-    from common.backend import selection
+    from common.networks.backend import selection
 
     with selection.using("gpu" if selection.on_cpu() else selection.backend()):
         yield
@@ -32,7 +32,7 @@ def accelerator():
 @pytest.fixture(params=["local", "gpu"])
 def backend(request):
     """The local device's path, and a GPU's with plain attention."""
-    from common.backend import selection
+    from common.networks.backend import selection
 
     with selection.using(selection.backend() if request.param == "local" else "gpu"):
         yield
@@ -41,14 +41,14 @@ def backend(request):
 @pytest.fixture(scope="session")
 def anystep():
     """Runs the command line in this process, and returns its exit status."""
-    import main
+    from anystep import cli
 
     def run(*arguments):
-        main.FLAGS.unparse_flags()
+        cli.FLAGS.unparse_flags()
         argv, sys.argv = sys.argv, ["anystep", *map(str, arguments)]
         try:
             with pytest.raises(SystemExit) as exit_info:
-                main.run()
+                cli.run()
         finally:
             sys.argv = argv
         return exit_info.value.code

@@ -6,27 +6,28 @@ import sys
 
 import pytest
 
-from commands import setup, synthetic
+from anystep import synthetic
+from anystep.runs import SHIPPED_CONFIGS, build, read_config
 from common.config import override, run_file
-from common.step import Trainer
+from common.training.step import Trainer
 from tests import runs
 
-NAMES = sorted(path.stem for path in setup.SHIPPED_CONFIGS.glob("*_*.py") if path.stem != "__init__")
+NAMES = sorted(path.stem for path in SHIPPED_CONFIGS.glob("*_*.py") if path.stem != "__init__")
 SWEEPS = {"tim_digits": "derivative transport weighting", "bridge_digits": "gamma_max k eta base_noise prediction"}
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_config_builds(name):
     size = {"data.image_size": 28, "data.channels": 1} if "fashion" in name else {}  # so that its files are not needed
-    run = synthetic.assumed_run(setup.read_config(name, size))
-    pipeline = Trainer(run.config, setup.build(run)).pipeline
+    run = synthetic.assumed_run(read_config(name, size))
+    pipeline = Trainer(run.config, build(run)).pipeline
     assert pipeline.sampling(run.config.sampler, (run.data.height, run.data.width)).calls(5) == 5
     assert all(side % pipeline.stride == 0 for shape in run.config.data.buckets for side in shape)
 
 
 @pytest.mark.parametrize(("name", "sweep"), [(name, sweep) for name in SWEEPS for sweep in SWEEPS[name].split()])
 def test_a_sweeps_runs_differ(name, sweep):
-    config, variants = setup.read_config(name, {}), run_file(sweep, setup.SHIPPED_CONFIGS / "sweeps", "get_sweep")()
+    config, variants = read_config(name, {}), run_file(sweep, SHIPPED_CONFIGS / "sweeps", "get_sweep")()
     assert len({override(config, changes).to_json() for changes in variants.values()}) == len(variants) > 1
 
 
@@ -34,7 +35,7 @@ def test_a_sweeps_runs_differ(name, sweep):
 def test_the_bridge_data_sets_are_read_as_distributed(name, tmp_path):
     from PIL import Image
 
-    from input_pipeline import loader, sources
+    from input_pipeline import loader, opening
 
     for split in "train", "val":
         (tmp_path / split).mkdir()
@@ -45,9 +46,9 @@ def test_the_bridge_data_sets_are_read_as_distributed(name, tmp_path):
             image = Image.new("RGB", (16, 8), "black")
             image.paste("white", (0, 0, 8, 8))
             image.save(tmp_path / split / "1_AB.png")
-    data = setup.read_config(name, {"data.source": str(tmp_path)}).data
+    data = read_config(name, {"data.source": str(tmp_path)}).data
     for split in "train", "held_out":
-        (batch,) = loader.ordered_batches(sources.open_dataset(data, split), 8)
+        (batch,) = loader.ordered_batches(opening.open_dataset(data, split), 8)
         assert (len(batch["name"]), batch["source"].min(), batch["image"].max()) == (1, 255, 0)
 
 
@@ -55,11 +56,12 @@ LOWER = """
 import json, os, sys, jax
 jax.config.update("jax_num_cpu_devices", 8)
 os.environ["ANYSTEP_BACKEND"] = "tpu"
-from commands import setup, synthetic
-from common.step import Trainer
+from anystep.runs import SHIPPED_CONFIGS, build, read_config
+from anystep import synthetic
+from common.training.step import Trainer
 
-run = synthetic.assumed_run(setup.read_config(sys.argv[1], {"parallel": "mesh(fsdp=8)"}))
-trainer = Trainer(run.config, setup.build(run))
+run = synthetic.assumed_run(read_config(sys.argv[1], {"parallel": "mesh(fsdp=8)"}))
+trainer = Trainer(run.config, build(run))
 batch = synthetic.batch_shapes(run.data, trainer.pipeline, run.config.batch_size)
 batch = jax.tree.map(lambda x: x.update(sharding=trainer.layout.by_row), batch)
 frozen = synthetic.frozen_shapes(trainer.pipeline.frozen_for_training(batch))

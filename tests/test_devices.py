@@ -91,12 +91,13 @@ def test_two_hosts_stop_together_and_resume(single, tmp_path):
 INSPECT = """
 import jax
 jax.config.update("jax_num_cpu_devices", 8)
-from commands import setup, synthetic
-from common.step import Trainer
+from anystep.runs import build, read_config
+from anystep import synthetic
+from common.training.step import Trainer
 
 def trainer(name, **fields):
-    run = synthetic.assumed_run(setup.read_config(name, {"data.image_size": 8, "optimizer": "adamw"} | fields))
-    return run, Trainer(run.config, setup.build(run))
+    run = synthetic.assumed_run(read_config(name, {"data.image_size": 8, "optimizer": "adamw"} | fields))
+    return run, Trainer(run.config, build(run))
 
 for name, network, derivative in ("tim_digits", %r, "dde"), ("bridge_digits", %r, "jvp"):
     state = trainer(name, network=network, parallel="mesh(fsdp=4)")[1].initial_state()

@@ -9,9 +9,9 @@ import pytest
 from etils import epath
 
 import tim
-from common import lock
 from common.errors import UserError
-from common.jsonl import append_line, read_lines
+from common.storage import lock
+from common.storage.jsonl import append_line, read_lines
 from tests import runs
 
 LONG = {"steps": 600, "log_every": 7, "checkpoint_every": 100}

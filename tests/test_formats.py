@@ -8,8 +8,8 @@ from etils import epath
 
 import bridge
 import tim
+from common.storage.workdir import read_run
 from common.stored import config_fault
-from common.workdir import read_run
 from configs import base
 from tests import runs
 

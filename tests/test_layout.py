@@ -8,7 +8,7 @@ import pytest
 
 from tests.runs import ROOT
 
-PACKAGES = {"common", "tim", "bridge", "input_pipeline", "commands", "configs"}
+PACKAGES = {"common", "tim", "bridge", "input_pipeline", "anystep", "configs"}
 
 
 def imported(path):
@@ -20,17 +20,17 @@ def imported(path):
 @pytest.mark.parametrize("package", ["common", "tim", "bridge", "input_pipeline"])
 def test_imports_point_one_way(package):
     for path in (ROOT / package).rglob("*.py"):
-        allowed = {package, "common"} | ({"tim"} if path == ROOT / "bridge" / "anystep.py" else set())
+        allowed = {package, "common", "configs"} | ({"tim"} if path == ROOT / "bridge" / "anystep.py" else set())
         assert imported(path) & PACKAGES <= allowed, path
 
 
 @pytest.mark.parametrize(
     ("modules", "absent"),
     [
-        ("main", "jax"),
+        ("anystep.cli", "jax"),
         ("tim.losses, tim.samplers, bridge.losses, bridge.samplers", "flax"),
-        ("commands.sample, tim.model, bridge.model", "tensorflow torch transformers"),
-        ("commands.train", "tensorflow transformers"),  # tensorboardX imports torch where there is one
+        ("anystep.commands.sample, tim.model, bridge.model", "tensorflow torch transformers"),
+        ("anystep.commands.train", "tensorflow transformers"),  # tensorboardX imports torch where there is one
     ],
 )
 def test_imports_stay_light(modules, absent):

@@ -8,10 +8,10 @@ from ml_collections import ConfigDict
 from common.config import override, sides
 from common.data import DataSpec
 from common.errors import require
-from common.modules import Blueprint, Params
-from common.weights import Tensors, from_torch, renamer, shape_of
-from common.workdir import Run
-from tim.dit import DiT
+from common.networks.blueprint import Blueprint, Params
+from common.networks.dit import DiT
+from common.storage.weights import Tensors, from_torch, renamer, shape_of
+from common.storage.workdir import Run
 from tim.parts import Parts
 
 _torch_name = renamer(

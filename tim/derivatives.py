@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from common.arrays import per_row
-from common.backend.selection import finely
 from common.errors import require
+from common.networks.backend.selection import finely
 from tim.transports import Transport, mix
 
 Network = Callable[[Array, Array, Array, Any], Array]  # f(x_t, t, r, condition), with t and r [B]

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from common.backend import allocator, compiler
-from common.backend.selection import on_cpu
 from common.data import Batch, images_per_encoding, to_float
-from common.workdir import Run
+from common.networks.backend import allocator, compiler
+from common.networks.backend.selection import on_cpu
+from common.storage.workdir import Run
 from tim.parts import Parts
 
 

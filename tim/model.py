@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from common import limits, model
 from common.data import Batch
-from common.errors import require
-from tim.dit import Text
+from common.errors import at_most, require
+from common.networks.dit import Text
+from common.sampling import model
+from configs import limits
 from tim.parts import Parts
 
 
@@ -61,7 +62,7 @@ class Model(model.Model):
             given = range(parts.classes) if labels is None else [labels] if isinstance(labels, str | int) else labels
             rows = [{"label": np.int32(self._label(label))} for label in given]
         require(rows and (count is None or count > 0), "Ask for at least one image.")
-        limits.at_most(limits.IMAGES, "count", count or 0)
+        at_most(limits.IMAGES, "count", count or 0)
         return itertools.islice(itertools.cycle(rows), count or len(rows))
 
     def _label(self, label: int | str) -> int:

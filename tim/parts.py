@@ -12,13 +12,13 @@ import jax.numpy as jnp
 from common.choices import choose
 from common.data import Batch
 from common.errors import require
-from common.modules import Blueprint, Params
+from common.networks.blueprint import Blueprint, Params
+from common.networks.dit import DITS, Alignment, DiT, Text
 from common.pretrained.autoencoders import AUTOENCODERS
 from common.pretrained.dinov2 import PATCH_ENCODERS
 from common.pretrained.text import TEXT_ENCODERS
-from common.workdir import Run
+from common.storage.workdir import Run
 from tim.derivatives import Network
-from tim.dit import DITS, Alignment, DiT, Text
 from tim.losses import Method
 from tim.outputs import LATENT_OUTPUTS, OUTPUTS, as_transition
 from tim.transports import Transport

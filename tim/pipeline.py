@@ -7,16 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from absl import logging
 from jax import Array
 
 from common.arrays import Loop, normal_rows, per_row, split_rows, uniform_rows
 from common.choices import choose
 from common.data import Batch, DataSpec, to_float
 from common.errors import require
-from common.modules import Params
+from common.log import log
+from common.networks.blueprint import Params
 from common.pipeline import Context, Frozen, Knobs, Pipeline, Sampling
-from common.workdir import Run
+from common.storage.workdir import Run
 from tim import samplers
 from tim.derivatives import Rows
 from tim.losses import cosine_distance, transition_loss
@@ -163,7 +163,7 @@ def _inherit(data: DataSpec, params: Params, old_data: DataSpec) -> Params:
     table, row_of = params.pop("labels.embedding"), {name: row for row, name in enumerate(old_names)}
     if names:
         params["labels.embedding"] = table[[row_of.get(name, -1) for name in names] + [-1]]
-        logging.info("%d of %d classes keep their embeddings.", len(row_of.keys() & names), len(names))
+        log.info("%d of %d classes keep their embeddings.", len(row_of.keys() & names), len(names))
     else:
         params["time.second.bias"] = params["time.second.bias"] + table[-1]
     return params

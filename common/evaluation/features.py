@@ -14,11 +14,11 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from common.data import to_float
+from common.devices.parallel import put
 from common.errors import require
 from common.evaluation import inception as inception_network
 from common.evaluation.storage import Arrays
-from common.modules import Params
-from common.parallel import put
+from common.networks.blueprint import Params
 from common.pretrained import dinov2 as dinov2_network
 
 MAX_PIXEL_WIDTH = 4096  # the covariance grows with its square, and the Fréchet distance's cost with its cube

@@ -2,7 +2,6 @@
 
 import hashlib
 import http.client
-import logging
 import urllib.request
 from collections.abc import Callable
 from pathlib import Path
@@ -14,11 +13,12 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from common.cache import cache_dir
 from common.errors import UserError, require
-from common.files import open_atomically
-from common.modules import Blueprint, Params
-from common.weights import from_torch, read_tensors, renamer
+from common.log import log
+from common.networks.blueprint import Blueprint, Params
+from common.storage.cache import cache_dir
+from common.storage.files import open_atomically
+from common.storage.weights import from_torch, read_tensors, renamer
 
 URL = "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/weights-inception-2015-12-05-6726825d.pth"
 SHA256_PREFIX = "6726825d"
@@ -179,7 +179,7 @@ def download(url: str, sha256_prefix: str) -> Path:
     if path.exists() and hashlib.sha256(path.read_bytes()).hexdigest().startswith(sha256_prefix):
         return path
     fix = "Fetch it another way and pass --features=\"inception(weights='FILE')\", or use --features=dinov2."
-    logging.info("Downloading %s to %s", url, path)
+    log.info("Downloading %s to %s", url, path)
     try:
         with urllib.request.urlopen(url, timeout=30) as response:
             content = response.read()

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from common.arrays import padded_indices
-from common.cache import cache_dir
 from common.choices import choose
 from common.data import Batch, to_float
 from common.errors import require
@@ -17,6 +16,7 @@ from common.evaluation import metrics
 from common.evaluation.features import FEATURES, chunks
 from common.evaluation.image_sets import ImageSet, read_npz
 from common.evaluation.storage import Arrays, cached_arrays
+from common.storage.cache import cache_dir
 
 __all__ = ["ImageSet", "Scorer", "read_npz"]
 

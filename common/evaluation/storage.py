@@ -1,15 +1,15 @@
 """Cache files that readers see whole or not at all, even with several runs at work."""
 
 import contextlib
-import logging
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
-from common.files import open_atomically
-from common.hosts import on_all_hosts
+from common.devices.hosts import on_all_hosts
+from common.log import log
+from common.storage.files import open_atomically
 
 Arrays = dict[str, np.ndarray]
 
@@ -26,5 +26,5 @@ def cached_arrays(path: Path, compute: Callable[[], Arrays]) -> Arrays:
         with open_atomically(path) as file:
             np.savez(file, allow_pickle=False, **arrays)
     except OSError as error:
-        logging.warning("Statistics are not cached (%s). Set ANYSTEP_CACHE to a writable folder.", error)
+        log.warning("Statistics are not cached (%s). Set ANYSTEP_CACHE to a writable folder.", error)
     return arrays

@@ -2,7 +2,7 @@
 
 import itertools
 
-from common.step import Trainer
+from common.training.step import Trainer
 
 MARGIN = 0.9  # of the limit, since this is an estimate
 WHOLE_BYTES = 8  # for each weight, on every device: a gathered copy, its gradient and their sum over microbatches

@@ -11,9 +11,9 @@ import jax
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.experimental import topologies
 
-from common import topology
-from common.backend.selection import using
+from common.devices import topology
 from common.errors import require
+from common.networks.backend.selection import using
 
 MEMORY_BYTES = 84_942_979_072
 GPUS_IN_A_HOST, MOST_GPUS = 8, 4096

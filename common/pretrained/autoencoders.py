@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from common.backend.arithmetic import operand_dtype
 from common.errors import require
-from common.modules import Blueprint, Params
+from common.networks.backend.arithmetic import operand_dtype
+from common.networks.blueprint import Blueprint, Params
 from common.pretrained import dc_ae, hub, sd_vae
 from common.pretrained.tiling import tiled
-from common.weights import read_tensors
+from common.storage.weights import read_tensors
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from common.backend.arithmetic import convolve
-from common.layers import zeros
+from common.networks.backend.arithmetic import convolve
+from common.networks.layers import zeros
 
 
 def conv(inputs: int, outputs: int, size: int = 3, **options: Any) -> nnx.Conv:

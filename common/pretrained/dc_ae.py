@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from common.layers import zeros
-from common.modules import Params
+from common.networks.blueprint import Params
+from common.networks.layers import zeros
 from common.pretrained.convolution import conv, upsample
 from common.pretrained.hub import Config
-from common.weights import Tensors, from_torch, renamer
+from common.storage.weights import Tensors, from_torch, renamer
 
 DEFAULT_NAME = "mit-han-lab/dc-ae-f32c32-sana-1.1-diffusers"
 DEFAULT_CONFIG: Config = {

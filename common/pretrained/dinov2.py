@@ -12,10 +12,10 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from common.errors import require
-from common.layers import Linear, attention, zeros
-from common.modules import Blueprint, Params
+from common.networks.blueprint import Blueprint, Params
+from common.networks.layers import Linear, attention, zeros
 from common.pretrained import hub
-from common.weights import from_torch, read_tensors, renamer
+from common.storage.weights import from_torch, read_tensors, renamer
 
 _IMAGENET_MEAN = np.array([0.485, 0.456, 0.406], np.float32)
 _IMAGENET_STD = np.array([0.229, 0.224, 0.225], np.float32)

@@ -7,7 +7,7 @@ from typing import Any
 from etils import epath
 
 from common.errors import UserError, require
-from common.files import read_object
+from common.storage.files import read_object
 
 Config = Mapping[str, Any]  # a publisher's config.json
 

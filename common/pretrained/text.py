@@ -11,9 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from common import limits
-from common.errors import UserError, require
+from common.errors import UserError, at_most, require
 from common.pretrained import hub
+from configs import limits
 
 _KNOWN_WIDTHS = {"google/gemma-3-1b-it": 1152}  # gated on the Hub, even its config
 _CAPTIONS_AT_ONCE = 32
@@ -29,7 +29,7 @@ class TextEncoder:
 
     def encode(self, captions: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """The last hidden states, float32 [N, length, width], and bool [N, length], false on the padding."""
-        limits.at_most(limits.CAPTION_BYTES, "A caption's length", *map(len, captions))
+        at_most(limits.CAPTION_BYTES, "A caption's length", *map(len, captions))
         features = np.empty((len(captions), self.length, self.width), np.float32)
         mask = np.empty((len(captions), self.length), bool)
         with _one_caller:
@@ -116,7 +116,7 @@ def _width(name: str) -> int:
 
 def text_encoder(name: str, length: int = 256) -> TextEncoder:
     require(length >= 2, f"A text encoder's length must be at least 2 tokens, not {length}.")
-    limits.at_most(limits.WIDTH, "A text encoder's length", length)
+    at_most(limits.WIDTH, "A text encoder's length", length)
     return TextEncoder(name, length, _KNOWN_WIDTHS.get(name) or _width(name))
 
 

@@ -10,13 +10,13 @@ import pytest
 import torch
 
 import bridge
+from anystep.runs import build
 from bridge import samplers
 from bridge.paths import ddbm_vp
 from bridge.preconditioning import PRECONDITIONINGS, scalings
-from commands import setup
-from common.backend import compiler
 from common.config import override
-from common.workdir import Run
+from common.networks.backend import compiler
+from common.storage.workdir import Run
 from tests import reference
 
 OFFICIAL = reference.arrays("ddbm_tiny")
@@ -49,7 +49,7 @@ def test_bfloat16_keeps_the_output_and_both_derivatives(model, accelerator):
         tangent = jax.jvp(lambda x: blueprint.bind(params)(x, t, t), (x,), (x[::-1],))[1]
         return out, tangent, jnp.concatenate([x.ravel() for x in jax.tree.leaves(pull_back(OFFICIAL["out"]))])
 
-    rounded = setup.build(Run(override(model.run.config, {"precision": "bfloat16"}), model.run.data))
+    rounded = build(Run(override(model.run.config, {"precision": "bfloat16"}), model.run.data))
     both = (compiler.jit(functools.partial(results, x.blueprint))(model.params) for x in (rounded, model.pipeline))
     for ours, exact in zip(*both, strict=True):
         assert 0 < reference.error(ours, exact) < 0.04

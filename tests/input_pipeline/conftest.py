@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from input_pipeline import decoding, loader, sources
+from input_pipeline import decoding, loader, opening
 
 DEFAULTS = {"degrade": "none", "image_size": 8, "channels": 0, "fit": "crop", "flip": False, "buckets": (),
             "held_out_share": 0.0, "workers": 0}  # fmt: skip
@@ -16,7 +16,7 @@ def config():
 
 @pytest.fixture
 def open_data(config):
-    return lambda source, split="train", **fields: sources.open_dataset(config(source, **fields), split)
+    return lambda source, split="train", **fields: opening.open_dataset(config(source, **fields), split)
 
 
 @pytest.fixture

@@ -3,11 +3,11 @@ import pytest
 from PIL import Image
 
 from common.errors import UserError
-from input_pipeline import images, loader, sources
+from input_pipeline import images, loader, opening
 
 
 def read(path, channels=3):
-    [(_, pixels)] = sources.read_sources(path, channels)
+    [(_, pixels)] = opening.read_sources(path, channels)
     return pixels
 
 

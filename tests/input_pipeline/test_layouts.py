@@ -3,7 +3,8 @@ import pytest
 
 from common.data import DataSpec
 from common.errors import UserError
-from input_pipeline import captions, sources
+from input_pipeline import opening
+from input_pipeline.sources import captions
 
 
 def levels(batch, key="image"):
@@ -166,13 +167,13 @@ def test_sources_to_translate_keep_their_size(tmp_path, write):
     write("a.png", shape=(5, 9, 3)), write("a.jpg", shape=(20, 3)), write("sub/b.png")
 
     def shapes(path):
-        return [(name, pixels.shape) for name, pixels in sources.read_sources(path, 1)]
+        return [(name, pixels.shape) for name, pixels in opening.read_sources(path, 1)]
 
     assert shapes(tmp_path) == [("a_jpg", (20, 3, 1)), ("a_png", (5, 9, 1)), ("sub/b", (8, 8, 1))]
     assert shapes(tmp_path / "a.png") == shapes(tmp_path / "[ab].p*") == [("a", (5, 9, 1))]
     for path, message in (("b.png", "does not exist"), ("*.bmp", "no images")):
         with pytest.raises(UserError, match=message):
-            sources.read_sources(tmp_path / path, 1)
+            opening.read_sources(tmp_path / path, 1)
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,11 @@ import pytest
 import safetensors.numpy
 
 import tim
-from common.backend import compiler
-from common.modules import Blueprint
+from common.networks import dit
+from common.networks.backend import compiler
+from common.networks.blueprint import Blueprint
 from tests import reference
-from tim import convert, dit, samplers
+from tim import convert, samplers
 from tim.derivatives import Derivative, Rows, finite_difference, push_forward
 from tim.losses import Method, cosine_distance, loss_on_rows, transition_target
 from tim.objectives import Objective

@@ -7,10 +7,10 @@ import pytest
 from PIL import Image
 
 import tim
-from commands import setup
+from anystep.runs import read_config
 from common.data import DataSpec
 from common.pipeline import Context
-from common.workdir import Run
+from common.storage.workdir import Run
 from tests import runs
 from tim.derivatives import Rows
 from tim.parts import Parts
@@ -20,7 +20,7 @@ T5 = "transformers('google-t5/t5-small', length=8)"
 
 
 def parts_and_weights(**fields):
-    config = setup.read_config("tim_digits", {"network": runs.DIT} | fields)
+    config = read_config("tim_digits", {"network": runs.DIT} | fields)
     parts, random = Parts(Run(config, DataSpec(8, 8, 1, ("a", "b")))), np.random.default_rng(0)
     return parts, {
         name: 0.2 * random.standard_normal(x.shape, np.float32) for name, x in parts.blueprint.shapes.items()

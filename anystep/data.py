@@ -1,0 +1,103 @@
+"""A stored run's data: found where it was, and checked to be what it was."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Collection
+
+from etils import epath
+from ml_collections import ConfigDict
+
+from common.choices import parse
+from common.config import override
+from common.errors import UserError, require
+from common.log import log
+from common.storage.workdir import DATA_RECORD, WEIGHTS, Run, has_checkpoint, locate
+from input_pipeline import opening
+from input_pipeline.dataset import Dataset
+from input_pipeline.identity import Record
+from input_pipeline.sources.files import some
+from input_pipeline.sources.folders import DIRECTIONS
+
+ACCEPT = "add --accept_changed_data"
+
+
+def for_training(
+    config: ConfigDict, workdir: epath.Path, from_stored: bool, accept: bool
+) -> tuple[Dataset, Dataset, Callable[[], None]]:
+    """Both splits, and a function that records them. `from_stored` says that data.source is the workdir's own."""
+    path = workdir / DATA_RECORD
+    record = Record.read(path) if has_checkpoint(workdir) else None
+    open_split, directory = _opener(config, record if from_stored else None)
+    train, held_out = map(open_split, opening.SPLITS)
+    if record and (changes := record.changes("train", train)):
+        message = f"The training data has changed since {workdir} began: {changes}."
+        require(accept, f"{message} Restore it, use a new workdir, or {ACCEPT}.")
+        log.warning("%s", message)
+    elif record:  # what was held out at the start stays the yardstick
+        moved = dataclasses.replace(record, directory=directory)
+        return train, held_out, lambda: None if moved == record else moved.write(path)
+    return train, held_out, lambda: Record.of(train, held_out, directory, record).write(path)
+
+
+def of_run(run: Run, workdir: epath.PathLike, given: Collection[str], split: str, accept: bool = False) -> Dataset:
+    """One split of a trained model's data. `given` names the config fields that the user has set."""
+    config, folder, named = run.config, locate(workdir), "data.source" in given
+    if (folder / WEIGHTS).exists():
+        _require_named(config.data, given, workdir)
+    record = Record.read(folder / DATA_RECORD)
+    open_split = _opener(config, None if named else record)[0]
+    dataset = open_split(split)
+    if split == "held_out":
+        _require_held_out(config, None if accept else record, dataset, lambda: open_split("train"))
+    if record and not accept and not any(field.startswith("data.") for field in given):
+        changes = record.changes(split, dataset, ("removed", "changed"))
+        message = f"The {split} split of {config.data.source} is not what {workdir} had: {changes}."
+        require(not changes, f"{message} Restore it, name it with --config.data.source=PATH, or {ACCEPT}.")
+    return dataset
+
+
+def untrained(held_out: Dataset, train: Dataset, config: ConfigDict, workdir: epath.Path, accept: bool) -> Dataset:
+    """The held-out split, for scores during training."""
+    record = Record.read(workdir / DATA_RECORD) if has_checkpoint(workdir) and not accept else None
+    _require_held_out(config, record, held_out, lambda: train)
+    return held_out
+
+
+def _require_named(data: ConfigDict, given: Collection[str], export: epath.PathLike) -> None:
+    """An export may be a stranger's, so it chooses no folder."""
+    built_in = data.source in opening.BUILT_IN and not os.path.exists(data.source)
+    require(
+        "data.source" in given or built_in,
+        f"{export} is an export, so the data that it names ({data.source or 'none'}) is not read on its word. "
+        "Name it with --config.data.source=PATH; to translate other images, give --sources.",
+    )
+    if data.layout and "data.layout" not in given and not built_in:
+        _, args, kwargs = parse(data.layout, "data.layout")
+        paths = [str(x) for x in (*args, *kwargs.values()) if x not in tuple(DIRECTIONS)]
+        inside = all(path.partition("/")[0] == "PATH" and ".." not in path for path in paths)
+        require(inside, f"The data.layout of {export}, {data.layout}, reads outside PATH. Set --config.data.layout.")
+
+
+def _require_held_out(
+    config: ConfigDict, record: Record | None, held_out: Dataset, train: Callable[[], Dataset]
+) -> None:
+    fix = "Add a val/ folder, give --sources or --reference, or score with --config.evaluate_split=train."
+    require(len(held_out), f"{config.data.source} has no held-out images. {fix}")
+    trained = record.trained_among(held_out, train) if record else []
+    message = f"{len(trained)} images that are held out now were trained on: {some(trained, 3)}."
+    require(not trained, f"{message} Undo the change to the data or its split, or {ACCEPT}.")
+
+
+def _opener(config: ConfigDict, record: Record | None) -> tuple[Callable[[str], Dataset], str]:
+    """A relative source starts where training did or, if it is no longer there, here. Also returns which."""
+
+    def opener(source: str) -> Callable[[str], Dataset]:
+        return functools.cache(functools.partial(opening.open_dataset, override(config, {"data.source": source}).data))
+
+    if record and (anchored := opening.anchored(config.data.source, record.directory)) != config.data.source:
+        if opening.is_there(anchored):
+            return opener(anchored), record.directory
+        if not opening.is_there(config.data.source):
+            raise UserError(f"The run's data, {anchored}, is no longer there. Give --config.data.source=PATH.")
+    return opener(config.data.source), os.getcwd()

@@ -1,0 +1,60 @@
+"""A run and its batches without reading its data, for `benchmark` and `plan`."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from common.config import sides
+from common.data import Batch, DataSpec
+from common.pipeline import Frozen, Pipeline
+from common.sampling.model import CONDITIONS
+from common.storage.workdir import Run
+from input_pipeline import opening
+
+Shapes = dict[str, jax.ShapeDtypeStruct]
+
+
+def assumed_run(config: ConfigDict) -> Run:
+    """Only a built-in source with a size of its own is opened. For the rest, the config implies the shapes."""
+    if not config.data.image_size:
+        return Run(config, opening.open_dataset(config.data).spec)
+    size, channels = sides(config.data.image_size), config.data.channels or 3
+    if config.pipeline == "bridge":
+        return Run(config, DataSpec(*size, channels, source_channels=channels))
+    captioned = bool(config.data.buckets)  # of the shipped configs, those for text have buckets
+    return Run(config, DataSpec(*size, channels, () if captioned else tuple(map(str, range(1000))), 0, captioned))
+
+
+def batch_shapes(data: DataSpec, pipeline: Pipeline, count: int, size: tuple[int, int] | None = None) -> Shapes:
+    """Of a batch as prepared data would give it."""
+    size = size or (data.height, data.width)
+    example = {"image": jax.ShapeDtypeStruct((*size, data.channels), np.uint8), **pipeline.encoded_shapes(size)}
+    if data.source_channels:
+        example["source"] = jax.ShapeDtypeStruct((*size, data.source_channels), np.uint8)
+    if data.class_names:
+        example["label"] = jax.ShapeDtypeStruct((), np.int32)
+    return {name: x.update(shape=(count, *x.shape)) for name, x in example.items()}
+
+
+def request_shapes(data: DataSpec, pipeline: Pipeline, count: int) -> Shapes:
+    """Of the rows that a sampler takes."""
+    shapes = {name: x for name, x in batch_shapes(data, pipeline, count).items() if name in CONDITIONS}
+    return {name: x.update(dtype=np.float32) if name in ("source", "text") else x for name, x in shapes.items()}
+
+
+def frozen_shapes(frozen: dict[str, Frozen]) -> dict[str, Any]:
+    """Without an autoencoder's decoder, which neither command runs."""
+    return {name: part.shapes for name, part in frozen.items() if name != "decoder"}
+
+
+def made_up(shapes: Any) -> Batch:
+    random = np.random.default_rng(0)
+
+    def array(x: jax.ShapeDtypeStruct) -> np.ndarray:
+        if x.dtype == np.uint8:
+            return random.integers(256, size=x.shape, dtype=np.uint8)
+        return (0.02 * random.standard_normal(x.shape, np.float32)).astype(x.dtype)  # label 0, and no padding
+
+    return jax.tree.map(array, shapes)

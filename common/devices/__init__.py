@@ -1,0 +1,1 @@
+"""Where arrays live: meshes of devices, and jobs of many hosts."""

@@ -1,0 +1,175 @@
+"""Where arrays live: a (data, fsdp) mesh, with the step under `jit` or under `pmap`."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from common.devices import topology
+from common.errors import require
+from common.networks.backend import compiler
+from common.networks.blueprint import Params
+
+AXES = ("data", "fsdp")
+OUT_OF_MEMORY = (
+    "Raise --config.accumulate, set --config.remat=True, shard with --config.parallel='mesh(fsdp=N)', "
+    "or choose a smaller --config.network."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Rows are split over every device. Weights, optimiser state and EMA are split over the fsdp axis."""
+
+    mesh: Mesh
+    axes: ClassVar[tuple[str, ...]] = AXES
+
+    @property
+    def replicated(self) -> NamedSharding:
+        return NamedSharding(self.mesh, P())
+
+    @property
+    def by_row(self) -> NamedSharding:
+        return NamedSharding(self.mesh, P(AXES))
+
+    def specs(self, tree: Any) -> Any:
+        """Each array is split along its longest axis that fsdp divides."""
+
+        def spec(array: Any) -> P:
+            shards = self.mesh.shape["fsdp"]
+            sides = [side * (side % shards == 0) for side in array.shape]
+            return P(*[None] * int(np.argmax(sides)), "fsdp") if shards > 1 and any(sides) else P()
+
+        return jax.tree.map(spec, tree)
+
+    def shardings(self, tree: Any) -> Any:
+        return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), self.specs(tree))
+
+    def put_batch(self, local_rows: Any) -> Any:
+        return jax.tree.map(lambda x: jax.make_array_from_process_local_data(self.by_row, x), local_rows)
+
+    def compile(self, step: Callable[..., Any], state: Any) -> Any:
+        """`step` is (state, frozen, batch) → (state, metrics)."""
+        return compiler.jit(step, donate_argnums=0, out_shardings=(self.shardings(state), self.replicated))
+
+    def enter(self, tree: Any) -> Any:
+        """Arrays on the mesh → what the compiled step takes."""
+        return tree
+
+    def leave(self, tree: Any) -> Any:
+        return tree
+
+    def on_each_device(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+        """`function` sees one device's part of each array, and nothing travels but what it sends."""
+        return jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+    # The rest is called on each device.
+
+    def row_indices(self, count: int) -> jax.Array:
+        """Where this device's `count` rows are in the batch, of which each host reads one slice."""
+        ranks = np.argsort(np.argsort([device.process_index for device in self.mesh.devices.flat], kind="stable"))
+        return jnp.asarray(ranks)[jax.lax.axis_index(self.axes)] * count + jnp.arange(count)
+
+    def gathered(self, shards: Params, specs: dict[str, P]) -> Params:
+        def gather(x: jax.Array, spec: P) -> jax.Array:
+            return jax.lax.all_gather(x, "fsdp", axis=len(spec) - 1, tiled=True) if spec else x
+
+        return jax.tree.map(gather, shards, specs)
+
+    def mean(self, tree: Any, specs: Any) -> Any:
+        """Over the devices, in float32. Arrays travel in their own type, and each device gets only its shard."""
+
+        def mean(x: jax.Array, spec: P) -> jax.Array:
+            x = compiler.row_major(x)
+            if spec:
+                x = jax.lax.psum_scatter(x, "fsdp", scatter_dimension=len(spec) - 1, tiled=True)
+            return jax.lax.psum(x, "data" if spec else self.axes).astype(jnp.float32) / self.mesh.size
+
+        return jax.tree.map(mean, tree, specs)
+
+    def norm(self, shards: Params, specs: dict[str, P]) -> jax.Array:
+        """Of all the arrays together."""
+        parts = []
+        for name, x in shards.items():
+            squares = x * x / (1 if specs[name] else self.mesh.shape["fsdp"])  # a copy counts once in all
+            parts.append((squares.sum(-1) if x.ndim > 1 else squares).ravel())
+        total = compiler.total(parts)
+        return jnp.sqrt(jax.lax.psum(total, "fsdp") if self.mesh.shape["fsdp"] > 1 else total)
+
+
+class PmapLayout(Layout):
+    """Every device runs the step on its own rows and a whole copy of the state."""
+
+    axes = ("devices",)
+
+    def put_batch(self, local_rows: Any) -> Any:
+        by_device = NamedSharding(self._local_mesh, P("devices"))
+        count = jax.local_device_count()
+        return jax.tree.map(lambda x: jax.device_put(x.reshape(count, -1, *x.shape[1:]), by_device), local_rows)
+
+    def compile(self, step: Callable[..., Any], state: Any) -> Any:
+        return jax.pmap(step, "devices", in_axes=(None, None, 0), out_axes=None, donate_argnums=0)
+
+    def enter(self, tree: Any) -> Any:
+        return _rewrapped(tree, NamedSharding(self._local_mesh, P()))
+
+    def leave(self, tree: Any) -> Any:
+        return _rewrapped(tree, self.replicated)
+
+    def on_each_device(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+        return function
+
+    def row_indices(self, count: int) -> jax.Array:
+        return jax.lax.axis_index(self.axes) * count + jnp.arange(count)
+
+    @functools.cached_property
+    def _local_mesh(self) -> Mesh:
+        return Mesh(np.array(jax.local_devices()), ("devices",))
+
+
+def _rewrapped(tree: Any, sharding: NamedSharding) -> Any:
+    """The same replicas, seen as this process's arrays or as all processes'."""
+
+    def rewrap(x: jax.Array) -> jax.Array:
+        return jax.make_array_from_single_device_arrays(x.shape, sharding, [s.data for s in x.addressable_shards])
+
+    return jax.tree.map(rewrap, tree)
+
+
+def _mesh(fsdp: int) -> Mesh:
+    return Mesh(topology.arranged(fsdp), AXES, axis_types=(AxisType.Auto,) * 2)
+
+
+def mesh(fsdp: int = 1) -> Layout:
+    return Layout(_mesh(fsdp))
+
+
+LAYOUTS: dict[str, Callable[..., Layout]] = {"mesh": mesh, "pmap": lambda: PmapLayout(_mesh(1))}
+
+
+def put(tree: Any, sharding: Any) -> Any:
+    """Arrays that every host has whole → the mesh. `sharding` is one for all, or a tree."""
+
+    def place(sharding: NamedSharding, part: Any) -> Any:
+        return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, sharding, lambda index: x[index]), part)
+
+    return jax.tree.map(place, sharding, tree)
+
+
+def bytes_per_device(tree: Any, shardings: Any) -> int:
+    pairs = zip(jax.tree.leaves(tree), jax.tree.leaves(shardings), strict=True)
+    return sum(int(np.prod(sharding.shard_shape(x.shape))) * x.dtype.itemsize for x, sharding in pairs)
+
+
+def require_fits(size: int, what: str) -> None:
+    """On a CPU, running out of memory kills the process with no message, so ask first."""
+    host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // jax.local_device_count()
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", host)
+    require(size <= limit, f"{what} needs {size / 2**30:.1f} GiB on a device of {limit / 2**30:.1f}. {OUT_OF_MEMORY}")

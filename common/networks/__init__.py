@@ -1,0 +1,1 @@
+"""The protocol that a network follows, the DiT, the UNet and their layers."""

@@ -1,0 +1,137 @@
+"""Layers that the networks share. Weights and results are float32; `dtype` is the precision of the work between."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from common.networks.backend import arithmetic
+from common.networks.backend.arithmetic import feature_map as feature_map
+from common.networks.backend.arithmetic import operand as operand
+from common.networks.backend.arithmetic import stream as stream
+from common.networks.backend.attention import attention as attention
+from common.networks.backend.compiler import materialised
+from common.networks.backend.norms import group_norm
+from common.networks.backend.norms import standardise as standardise
+
+xavier = nnx.initializers.xavier_uniform()
+zeros = nnx.initializers.zeros_init()
+
+
+class Linear(nnx.Module):
+    """`per_image` marks a layer that sees one vector for each image, and not one for each token or pixel."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        *,
+        rngs: nnx.Rngs,
+        dtype: DTypeLike = jnp.float32,
+        init: nnx.Initializer = xavier,
+        bias: bool = True,
+        per_image: bool = False,
+    ):
+        self.dtype, self.per_image = dtype, per_image
+        self.kernel = nnx.Param(init(rngs.params(), (inputs, outputs), jnp.float32))
+        self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
+
+    @property
+    def kernel_dtype(self) -> DTypeLike:
+        return arithmetic.delicate_dtype(self.dtype) if self.per_image else self.dtype
+
+    def __call__(self, x: Array, offset: ArrayLike = 0.0) -> Array:
+        """`offset` is a second bias, which may differ between images."""
+        bias = offset if self.bias is None else offset + self.bias[...]
+        return arithmetic.add_bias(arithmetic.matmul(x, self.kernel[...], self.kernel_dtype), bias)
+
+
+class Conv(nnx.Module):
+    """3 × 3, keeping the size."""
+
+    def __init__(self, inputs: int, outputs: int, *, rngs: nnx.Rngs, dtype: DTypeLike, init: nnx.Initializer):
+        self.dtype = dtype
+        self.kernel = nnx.Param(init(rngs.params(), (3, 3, inputs, outputs), jnp.float32))
+        self.bias = nnx.Param(jnp.zeros(outputs))
+
+    @property
+    def kernel_dtype(self) -> DTypeLike:
+        return arithmetic.operand_dtype(self.dtype)
+
+    def __call__(self, x: Array) -> Array:
+        return arithmetic.add_bias(arithmetic.convolve(x, self.kernel[...], self.dtype), self.bias[...])
+
+
+class SwiGLU(nnx.Module):
+    def __init__(
+        self,
+        inputs: int,
+        hidden: int,
+        outputs: int,
+        *,
+        rngs: nnx.Rngs,
+        dtype: DTypeLike = jnp.float32,
+        out_init: nnx.Initializer = xavier,
+        per_image: bool = False,
+    ):
+        linear = functools.partial(Linear, rngs=rngs, dtype=dtype, per_image=per_image)
+        self.gate, self.value = linear(inputs, hidden), linear(inputs, hidden)
+        self.out = linear(hidden, outputs, init=out_init)
+
+    def __call__(self, x: Array) -> Array:
+        x = operand(x, self.gate.kernel_dtype)
+        return self.out(jax.nn.silu(self.gate(x)) * self.value(x))
+
+
+class TimeEmbedder(nnx.Module):
+    def __init__(self, frequencies: int, width: int, *, rngs: nnx.Rngs, init: nnx.Initializer = xavier):
+        self.frequencies = frequencies
+        self.first = Linear(frequencies, width, rngs=rngs, init=init)
+        self.second = Linear(width, width, rngs=rngs, init=init)
+
+    def __call__(self, t: Array) -> Array:
+        return self.second(jax.nn.silu(self.first(sinusoids(t, self.frequencies))))
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, width: int, dtype: DTypeLike = jnp.float32):
+        self.dtype = dtype
+        self.scale = nnx.Param(jnp.ones(width))
+        self.bias = nnx.Param(jnp.zeros(width))
+
+    def __call__(self, x: Array) -> Array:
+        return standardise(materialised(x), self.dtype, 1e-5) * self.scale[...] + self.bias[...]
+
+
+class GroupNorm(nnx.Module):
+    def __init__(self, channels: int, groups: int, dtype: DTypeLike = jnp.float32, epsilon: float = 1e-5):
+        self.groups, self.dtype, self.epsilon = math.gcd(channels, groups), dtype, epsilon
+        self.scale = nnx.Param(jnp.ones(channels))
+        self.bias = nnx.Param(jnp.zeros(channels))
+
+    def __call__(self, x: Array) -> Array:
+        return group_norm(x, 0.0, self.scale[...], self.bias[...], self.groups, self.dtype, self.epsilon)
+
+    def after(self, conv: Conv, x: Array, scale: Array, shift: Array) -> Array:
+        """norm(conv(x)) · (1 + scale) + shift, with those two [B, 1, 1, C]."""
+        y = arithmetic.convolve(x, conv.kernel[...], conv.dtype)
+        scale, shift = self.scale[...] * (1 + scale), self.bias[...] * (1 + scale) + shift
+        return group_norm(y, conv.bias[...], scale, shift, self.groups, self.dtype, self.epsilon)
+
+
+def rotate(x: Array, angles: np.ndarray) -> Array:
+    """Turns each pair of neighbouring channels of x [B, tokens, heads, D] by `angles` [tokens, D]."""
+    cos, sin = (f(angles)[:, None].astype(np.float32) for f in (np.cos, np.sin))
+    return x * cos + arithmetic.swap_pairs(x) * (sin * np.resize(np.array([-1, 1], np.float32), x.shape[-1]))
+
+
+def sinusoids(t: Array, width: int) -> Array:
+    """[B] → [B, width]: cosines, then sines."""
+    frequencies = jnp.exp(-math.log(10_000) * jnp.arange(width // 2) / (width // 2))
+    angles = t[:, None] * frequencies
+    return jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], -1)

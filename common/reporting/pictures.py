@@ -1,0 +1,69 @@
+"""Labelled grids of images."""
+
+import io
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
+
+from common.data import Batch, to_uint8
+from common.sampling.model import Model
+from common.storage.ownership import picture_signature
+
+SMALLEST_CELL = 48
+GAP = 2
+
+
+def grid(rows: Mapping[str, Sequence[np.ndarray] | np.ndarray]) -> np.ndarray:
+    """Each entry is a label and a row of float images, shown at the size of the first. Returns uint8 RGB."""
+    height, width = next(iter(rows.values()))[0].shape[:2]
+    zoom, font = -(-SMALLEST_CELL // max(height, width)), ImageFont.load_default(14)
+    height, width = zoom * height, zoom * width
+    margin = 16 + int(max(map(font.getlength, rows)))
+    size = margin + max(map(len, rows.values())) * (width + GAP), len(rows) * (height + GAP) + GAP
+    canvas = Image.new("RGB", size, "white")
+    for y, (label, images) in enumerate(rows.items()):
+        top = GAP + y * (height + GAP)
+        ImageDraw.Draw(canvas).text((margin - 8, top + height / 2), label, "black", font, anchor="rm")
+        for x, image in enumerate(images):
+            cell = _pillow(to_uint8(image)).resize((width, height), Image.Resampling.NEAREST)
+            canvas.paste(cell, (margin + x * (width + GAP), top))
+    return np.asarray(canvas)
+
+
+def sheet(images: Sequence[np.ndarray]) -> np.ndarray:
+    """Uint8 images, untouched, in about a square."""
+    columns = math.ceil(math.sqrt(len(images)))
+    height, width, channels = np.max([image.shape for image in images], 0) + (GAP, GAP, 0)
+    canvas = np.full((-(-len(images) // columns) * height, columns * width, channels), 255, np.uint8)
+    for number, image in enumerate(images):
+        top, left = number // columns * height, number % columns * width
+        canvas[top : top + image.shape[0], left : left + image.shape[1]] = image
+    return canvas[:-GAP, :-GAP]
+
+
+def by_steps(model: Model, rows: list[Batch], step_counts: Sequence[int]) -> np.ndarray:
+    """The same noise at several step counts, between the sources and the targets if the rows have them."""
+    calls = dict.fromkeys(model.sampling().calls(steps) for steps in step_counts)
+    made = {f"{steps} step{'s' * (steps > 1)}": model.images(rows, steps=steps) for steps in calls}
+    sources, targets = ({name: [row[name] for row in rows]} if name in rows[0] else {} for name in ("source", "target"))
+    return grid(sources | made | targets)
+
+
+def sampling_path(model: Model, rows: list[Batch], steps: int, most_frames: int = 11, **options: object) -> np.ndarray:
+    """One row for each request: the sampler's state from its start to the image, as in SDB's Fig. 9-13."""
+    shares = np.linspace(0, 1, min(steps + 1, most_frames))
+    frames = [model.images(rows, steps=steps, progress=share, **options) for share in shares]
+    return grid({str(number): path for number, path in enumerate(zip(*frames, strict=True), 1)})
+
+
+def png_bytes(pixels: np.ndarray) -> bytes:
+    file, info, image = io.BytesIO(), PngImagePlugin.PngInfo(), _pillow(pixels)
+    info.add_text("Software", picture_signature(image))
+    image.save(file, "PNG", pnginfo=info, compress_level=3)
+    return file.getvalue()
+
+
+def _pillow(pixels: np.ndarray) -> Image.Image:
+    return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)

@@ -1,0 +1,78 @@
+"""Writes samples: as an archive, as a folder of pictures, or as one picture."""
+
+import concurrent.futures
+import io
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from common.data import Batch
+from common.errors import at_most, require
+from common.reporting.pictures import png_bytes, sheet
+from common.storage.files import open_atomically, write_atomically
+from common.storage.ownership import Output, archive_signature, make_folders
+from configs import limits
+
+
+def write_npz(out: Output, batches: Iterable[Batch]) -> int:
+    """`arr_0` as the ADM evaluation suite reads it, with `labels` or `sources`. Images wait on disk, not in memory."""
+    columns: dict[str, list[Any]] = {}
+    count, shapes = 0, set()
+    with tempfile.TemporaryFile() as pixels:
+        for batch in batches:
+            for image in batch["image"]:
+                shapes.add(image.shape)
+                require(len(shapes) == 1, "An .npz holds images of one size. Give a folder as --out.")
+                pixels.write(image.tobytes())
+                count += 1
+            for key, name in ("label", "labels"), ("source_id", "sources"):
+                if key in batch:
+                    columns.setdefault(name, []).extend(batch[key])
+        out.require_replaceable_file()
+        with open_atomically(out.path) as file, zipfile.ZipFile(file, "w") as archive:
+            with archive.open("arr_0.npy", "w", force_zip64=True) as member:
+                header = {"descr": "|u1", "fortran_order": False, "shape": (count, *shapes.pop())}
+                np.lib.format.write_array_header_1_0(member, header)
+                pixels.seek(0)
+                shutil.copyfileobj(pixels, member)
+            for name, values in columns.items():
+                buffer = io.BytesIO()
+                np.save(buffer, np.array(values, np.int64))
+                archive.writestr(f"{name}.npy", buffer.getvalue())
+            archive.comment = archive_signature(archive).encode()
+    return count
+
+
+def write_pngs(out: Output, batches: Iterable[Batch], settings: dict[str, Any]) -> int:
+    """One file for each `name`. A batch is written while the next is made."""
+    count = 0
+    with out.replacing(settings) as staging, concurrent.futures.ThreadPoolExecutor() as threads:
+
+        def write(name: str, image: np.ndarray) -> None:
+            (staging / f"{name}.png").write_bytes(png_bytes(image))
+
+        pending: Iterable[None] = ()
+        for batch in batches:
+            count += len(list(pending))
+            make_folders(staging, batch["name"])
+            pending = threads.map(write, batch["name"], batch["image"])
+        return count + len(list(pending))
+
+
+def write_sheet(out: Output, batches: Iterable[Batch]) -> int:
+    """One picture: the image, or all of them side by side."""
+    images: list[np.ndarray] = []
+    for batch in batches:
+        images += batch["image"]
+        at_most(limits.IMAGES_ON_A_SHEET, "The number of images in one .png", len(images))
+    write_picture(out, sheet(images))
+    return len(images)
+
+
+def write_picture(out: Output, pixels: np.ndarray) -> None:
+    out.require_replaceable_file()
+    write_atomically(out.path, png_bytes(pixels))

@@ -1,0 +1,1 @@
+"""The one trainer: its step, loop, optimisers, checkpoints and writers."""

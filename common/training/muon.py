@@ -1,0 +1,59 @@
+"""Muon's update (Jordan et al. 2024), for many matrices at once. It keeps Optax's state."""
+
+import collections
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.typing import DTypeLike
+
+from common.networks.backend.arithmetic import batched_matmul, operand
+from common.networks.blueprint import Params
+
+ITERATIONS = 5
+ADAM_RMS = 0.2  # the usual size of AdamW's update (arXiv 2502.16982)
+
+
+def scale_by_muon(momentum: float) -> optax.GradientTransformationExtraArgs:
+    """Its `update` takes the run's precision as `dtype`. A kernel's last axis is its outputs."""
+
+    def update(grads: Any, state: Any, params: Any = None, *, dtype: DTypeLike = jnp.float32, **_: Any) -> Any:
+        mean, count = optax.tree.update_moment(grads, state.mu, momentum, 1), state.count + 1
+        # Nesterov's step, with both terms corrected for their bias.
+        ahead = optax.tree.scale(momentum / (1 - momentum ** (count + 1)), mean)
+        ahead = optax.tree.add_scale(ahead, (1 - momentum) / (1 - momentum**count), grads)
+        hidden = {name: x for name, x in ahead.items() if not isinstance(x, optax.MaskedNode)}
+        return ahead | _all_orthogonalised(hidden, state.ns_coeffs, dtype), state._replace(count=count, mu=mean)
+
+    return optax.GradientTransformationExtraArgs(optax.contrib.scale_by_muon().init, update)
+
+
+def _all_orthogonalised(kernels: Params, coefficients: Array, dtype: DTypeLike) -> Params:
+    """Each is turned upright, and those of one width and about one height are padded with zeros and stacked."""
+    stacks: dict[tuple[int, int], Params] = collections.defaultdict(dict)
+    wide = {name for name, kernel in kernels.items() if kernel.size < kernel.shape[-1] ** 2}
+    for name, kernel in kernels.items():
+        matrix = operand(kernel, dtype).reshape(-1, kernel.shape[-1])
+        matrix = matrix.T if name in wide else matrix
+        stacks[matrix.shape[1], (len(matrix) - 1).bit_length()][name] = matrix
+
+    updates = {}
+    for matrices in stacks.values():
+        height = max(map(len, matrices.values()))
+        stack = jnp.stack([jnp.pad(x, ((0, height - len(x)), (0, 0))) for x in matrices.values()])
+        for (name, x), padded in zip(matrices.items(), _orthogonalised(stack, coefficients, dtype), strict=True):
+            update = ADAM_RMS * math.sqrt(len(x)) * padded[: len(x)]
+            updates[name] = (update.T if name in wide else update).reshape(kernels[name].shape)
+    return updates
+
+
+def _orthogonalised(x: Array, coefficients: Array, dtype: DTypeLike) -> Array:
+    """Newton-Schulz iterations, which bring the singular values of each of x [count, M, N ≤ M] near 1."""
+    x = x / (jnp.linalg.matrix_norm(x.astype(jnp.float32), keepdims=True) + 1e-8)
+    a, b, c = coefficients
+    for _ in range(ITERATIONS):
+        gram = batched_matmul(x.mT, x, dtype)
+        x = batched_matmul(x, a * jnp.eye(x.shape[2]) + b * gram + c * batched_matmul(gram, gram, dtype), dtype)
+    return x

@@ -1,0 +1,160 @@
+"""config.data → Dataset."""
+
+import dataclasses
+import inspect
+import os
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from common.choices import choose, parse
+from common.config import sides
+from common.data import DataSpec
+from common.errors import UserError, require, unknown
+from common.log import log, log_once
+from common.storage.files import is_remote
+from input_pipeline import images, shards
+from input_pipeline.dataset import Dataset
+from input_pipeline.decoding import count_channels, decode_split
+from input_pipeline.degradations import DEGRADATIONS
+from input_pipeline.images import FITS, ImageFile, Shape
+from input_pipeline.sources import catalogue, folders
+from input_pipeline.sources.files import before_wildcards, expand, find_images
+from input_pipeline.sources.listing import Listing, splits
+
+SPLITS = ("train", "held_out")
+SOURCES: dict[str, Callable[..., Listing]] = {
+    "digits": catalogue.digits,
+    "fashion_mnist": catalogue.fashion_mnist,
+    "tfds": catalogue.tfds,
+    "pairs": folders.pairs,
+    "side_by_side": folders.side_by_side,
+}
+BUILT_IN = ("digits", "fashion_mnist")
+_PATH_ARGUMENTS = ("folder", "data_dir", "sources", "targets")
+
+
+def bucket_shapes(data: Any) -> list[Shape]:
+    return sorted({sides(bucket, "Each of data.buckets") for bucket in data.buckets})
+
+
+def _check(data: Any) -> None:
+    require(data.source, "There is no data to read: set --config.data.source=PATH.")
+    require(data.channels in (0, 1, 3), f"data.channels must be 1, 3, or 0 to follow the data, not {data.channels}.")
+    require(0 <= data.held_out_share < 1, f"data.held_out_share must be from 0 to below 1, not {data.held_out_share}.")
+    require(data.workers >= -1, f"data.workers must be a count, or -1 to choose one, not {data.workers}.")
+    if data.fit not in FITS:
+        raise unknown("data.fit", data.fit, FITS)
+    choose(DEGRADATIONS, data.degrade, "data.degrade")
+
+
+def is_prepared(source: str) -> bool:
+    return (expand(source) / shards.MANIFEST).exists()
+
+
+def _call(source: str) -> tuple[str, dict[str, Any]] | None:
+    """The name and the named arguments of a source that is a choice."""
+    if source.partition("(")[0] not in SOURCES:
+        return None
+    name, args, kwargs = parse(source, "data.source")
+    return name, dict(zip(inspect.signature(SOURCES[name]).parameters, args, strict=False)) | kwargs
+
+
+def anchored(source: str, directory: str) -> str:
+    """The same source, with its relative paths starting at `directory`."""
+
+    def absolute(path: str) -> str:
+        return path if not path or is_remote(path) else os.path.join(directory, os.path.expanduser(path))
+
+    if os.path.exists(absolute(source)) or not (call := _call(source)):
+        return absolute(source)
+    arguments = (f"{key}={absolute(str(x)) if key in _PATH_ARGUMENTS else x!r}" for key, x in call[1].items())
+    return f"{call[0]}({', '.join(arguments)})" if call[1] else source
+
+
+def is_there(source: str) -> bool:
+    """Whether its folders exist, up to their wildcards."""
+    if expand(source).exists() or not (call := _call(source)):
+        return expand(source).exists()
+    paths = (expand(path) for key, path in call[1].items() if key in _PATH_ARGUMENTS)
+    return all(before_wildcards(path)[0].exists() for path in paths)
+
+
+def _list(data: Any) -> Listing:
+    if expand(data.source).exists() and data.get("layout"):
+        name, args, kwargs = parse(data.layout, "data.layout")
+        arguments = [repr(str(arg).replace("PATH", data.source)) for arg in args]
+        arguments += [f"{key}={value!r}" for key, value in kwargs.items()]
+        return choose(SOURCES, f"{name}({', '.join(arguments)})", "data.layout")
+    if expand(data.source).exists():
+        return folders.folder(data.source, data.degrade)
+    if data.source in SOURCES or re.fullmatch(r"\w+\(.*", data.source, re.DOTALL):
+        return choose(SOURCES, data.source, "data.source")
+    hint = unknown("name", data.source, SOURCES) if data.source.isidentifier() else "Check the path."
+    raise UserError(f"data.source {data.source} does not exist. {hint}")
+
+
+def open_originals(data: Any, split: str, check: bool = True) -> Dataset:
+    """A split as it is stored, without the sources that data.degrade makes."""
+    _check(data)
+    shape = sides(data.image_size) if data.image_size else None
+    shapes, flip = bucket_shapes(data), data.flip and split == "train"
+    if is_prepared(data.source):
+        wanted = {"image_size": shape, "channels": data.channels}
+        wanted = {field: value for field, value in wanted.items() if value} | {"buckets": shapes}
+        return dataclasses.replace(shards.open_shards(expand(data.source), split, wanted, flip), workers=data.workers)
+
+    listing = _list(data)
+    if not (shape := shape or listing.shape):
+        raise UserError(f"{data.source} has no size of its own. Set --config.data.image_size.")
+    require(not (shapes and listing.arrays), f"The images of {data.source} have one shape. Set data.buckets to ().")
+    parts = splits(listing.names, data.held_out_share)
+    require(parts["train"], f"All of {data.source} is held out. Put training images beside it, in train/.")
+    channels = data.channels or count_channels(listing, parts["train"], "image")
+    source_channels = (data.channels or count_channels(listing, parts["train"], "source")) if listing.paired else 0
+    spec = DataSpec(*shape, channels, listing.class_names, source_channels, listing.captioned)
+    dataset = decode_split(listing, parts[split], spec, FITS[data.fit], shapes, check)
+    require(len(dataset) or split != "train", f"No image in {data.source} can be read. Replace the files named above.")
+    return dataclasses.replace(dataset, flip=flip, workers=data.workers, settings=f"{data.fit} {shapes}")
+
+
+def with_degradation(dataset: Dataset, data: Any) -> Dataset:
+    degrade, spec = choose(DEGRADATIONS, data.degrade, "data.degrade"), dataset.spec
+    if spec.source_channels:
+        message = f"{data.source} has its own pairs, which data.degrade={data.degrade} would replace. Set it to auto."
+        require(data.degrade in ("none", "auto"), message)
+    if spec.source_channels or degrade is None:
+        return dataset
+    if data.degrade == "auto":
+        log_once(log.info, "%s has no pairs, so its images' outlines are the sources.", data.source)
+    is_identity = degrade is DEGRADATIONS["greyscale"]() and spec.channels == 1
+    require(not is_identity, f"The images of {data.source} are grey already. Choose another data.degrade.")
+    if dataset.storage == "shards":
+        has_pixels = "image" in shards.read_manifest(expand(data.source))["report"]["keys"]
+        require(has_pixels, f"{data.source} has no pixels to make pairs from. Prepare it again, keeping them.")
+    source_channels = degrade(np.zeros((1, 4, 4, spec.channels), np.uint8)).shape[-1]
+    spec = DataSpec(spec.height, spec.width, spec.channels, source_channels=source_channels)
+    return dataclasses.replace(dataset, spec=spec, degrade=degrade, settings=f"{dataset.settings} {data.degrade}")
+
+
+def open_dataset(data: Any, split: str = "train") -> Dataset:
+    """The `train` or `held_out` split of what config.data describes."""
+    if split not in SPLITS:
+        raise unknown("split", split, SPLITS)
+    return with_degradation(open_originals(data, split), data)
+
+
+def read_sources(path: str, channels: int) -> Iterator[tuple[str, np.ndarray]]:
+    """The name and pixels of each image in a file, folder or pattern, at its own size."""
+    return read_images(find_images(str(path)), channels)
+
+
+def read_images(found: dict[str, str], channels: int) -> Iterator[tuple[str, np.ndarray]]:
+    return ((name, images.to_array(images.decode(ImageFile(file), channels))) for name, file in found.items())
+
+
+def channels_of(path: str) -> int:
+    """1 if every image in a file, folder or pattern is stored as grey."""
+    return 1 if all(images.is_grey(ImageFile(file)) for file in find_images(str(path)).values()) else 3
