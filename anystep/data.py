@@ -17,7 +17,7 @@ from input_pipeline import opening
 from input_pipeline.dataset import Dataset
 from input_pipeline.identity import Record
 from input_pipeline.sources.files import some
-from input_pipeline.sources.folders import DIRECTIONS
+from input_pipeline.sources.pairs import DIRECTIONS
 
 ACCEPT = "add --accept_changed_data"
 

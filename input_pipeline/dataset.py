@@ -35,6 +35,9 @@ class Dataset:
     encoders: dict[str, str] = dataclasses.field(default_factory=dict)
     constants: dict[str, Batch] = dataclasses.field(default_factory=dict)  # what the encoders make of no example
     fetch_flipped: Callable[[np.ndarray, np.ndarray], Batch] | None = None  # (indices, flips), if that saves a copy
+    bad_files: Mapping[str, str] = dataclasses.field(default_factory=dict)  # name → why it was left out at the start
+    read_through: bool = True  # or else more bad files may come up
+    notes: tuple[str, ...] = ()  # on how the source was read, for its summary
 
     def __len__(self) -> int:
         return len(self.names)

@@ -14,7 +14,6 @@ from PIL import Image
 from tqdm import tqdm
 
 from common.data import Batch, DataSpec
-from common.log import log
 from input_pipeline import buckets, images
 from input_pipeline.dataset import Dataset, digests_of, in_memory, stack, take
 from input_pipeline.images import CENTRE, BadFile, Fit, ImageFile, Shape, TooLarge
@@ -54,8 +53,8 @@ def _load(listing: Listing, spec: DataSpec, fit: Fit, index: int, shape: Shape, 
     return example
 
 
-def _survey(split: Split, look: Callable[[int], T]) -> dict[str, T]:
-    """What `look` finds for each example, leaving out the bad ones and naming them."""
+def _survey(split: Split, look: Callable[[int], T]) -> tuple[dict[str, T], dict[str, str]]:
+    """What `look` finds for each good example, and what is wrong with each bad one."""
 
     def attempt(index: int) -> T | BadFile:
         try:
@@ -63,7 +62,7 @@ def _survey(split: Split, look: Callable[[int], T]) -> dict[str, T]:
         except BadFile as error:
             return error
 
-    found, indices = {}, list(split.values())
+    found, bad, indices = {}, {}, list(split.values())
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         chunks = (pool.map(attempt, indices[start : start + 256]) for start in range(0, len(indices), 256))
         results = (result for chunk in chunks for result in chunk)
@@ -71,12 +70,10 @@ def _survey(split: Split, look: Callable[[int], T]) -> dict[str, T]:
             if isinstance(result, TooLarge):
                 raise result
             if isinstance(result, BadFile):
-                log.warning("%s", result)
+                bad[name] = str(result)
             else:
                 found[name] = result
-    if len(found) < len(split):
-        log.warning("Skipping %d of %d examples, which cannot be read.", len(split) - len(found), len(split))
-    return found
+    return found, bad
 
 
 def _file_stamps(listing: Listing, indices: np.ndarray) -> Iterator[Any]:
@@ -128,13 +125,15 @@ def decode_split(
         rows = take(listing.arrays, np.array(list(split.values()), int))
         return in_memory(spec, list(split), _fit_arrays(rows, spec, fit), _digester(listing, split))
     load = functools.partial(_load, listing, spec, fit)
-    if check and len(split) <= CHECK_UP_TO:
+    left_out: dict[str, str] = {}
+    if read_through := check and len(split) <= CHECK_UP_TO:
         size = len(split) * spec.height * spec.width * (spec.channels + spec.source_channels)
         keep = size <= KEEP_UP_TO and not shapes and fit is not images.random_crop
-        examples = _survey(split, lambda index: load(index, (spec.height, spec.width) if keep else (1, 1)))
+        examples, left_out = _survey(split, lambda index: load(index, (spec.height, spec.width) if keep else (1, 1)))
         split = {name: split[name] for name in examples}
         if keep:
-            return in_memory(spec, list(split), stack(list(examples.values())), _digester(listing, split))
+            kept = in_memory(spec, list(split), stack(list(examples.values())), _digester(listing, split))
+            return dataclasses.replace(kept, bad_files=left_out)
     indices = np.array(list(split.values()), int)
 
     def fetch(rows: np.ndarray, shape: Shape, places: np.ndarray) -> tuple[Batch, dict[int, str]]:
@@ -150,6 +149,7 @@ def decode_split(
         return [listing.version] if listing.version else _file_stamps(listing, indices)
 
     dataset = Dataset(spec, list(split), fetch, "files", content, _digester(listing, split))
+    dataset = dataclasses.replace(dataset, bad_files=left_out, read_through=read_through)
     return dataclasses.replace(dataset, buckets=_sort_into_buckets(listing, split, shapes)) if shapes else dataset
 
 
@@ -160,7 +160,7 @@ def _sort_into_buckets(listing: Listing, split: Split, shapes: Sequence[Shape]) 
         except BadFile:
             return 0, 0
 
-    found = np.array(list(_survey(split, shape_of).values())).reshape(-1, 2)
+    found = np.array(list(_survey(split, shape_of)[0].values())).reshape(-1, 2)
     readable = found.all(1)
     # Bad files join a bucket that has good ones, and are skipped and counted there like any other.
     found[~readable] = found[readable][0] if readable.any() else 1

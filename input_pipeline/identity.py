@@ -14,6 +14,7 @@ from common.errors import UserError
 from common.storage.files import parse_object, write_atomically
 from input_pipeline.dataset import Dataset
 from input_pipeline.sources.files import some
+from input_pipeline.sources.held_out import name_hash
 
 DIGESTED = 4096  # examples of a split whose contents are read; the rest are known by name
 
@@ -75,7 +76,7 @@ class Record:
 
 
 def _sampled(dataset: Dataset) -> Digests:
-    chosen = heapq.nsmallest(DIGESTED, dataset.names, lambda name: zlib.crc32(name.encode(errors="surrogateescape")))
+    chosen = heapq.nsmallest(DIGESTED, dataset.names, name_hash)
     return {name: [] for name in dataset.names} | _digests(dataset, chosen)
 
 

@@ -17,6 +17,7 @@ Shape = tuple[int, int]  # height, width
 
 MAX_PIXELS = 100_000_000
 CENTRE = (0.5, 0.5)
+CONVERT_HEIC = "HEIC is not read. Convert such files to JPEG, as `mogrify -format jpg *.heic` does, and remove them."
 BICUBIC = Image.Resampling.BICUBIC  # antialiased, as all of Pillow's filters are
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS takes its place
@@ -44,6 +45,14 @@ class ImageFile(NamedTuple):
     half: int | None = None  # 0 or 1, for the left or right half alone
 
 
+def _is_heic(file: ImageFile) -> bool:
+    """Phones also give them the name of a JPEG."""
+    if file.path.lower().endswith(".heic") or file.content is not None:
+        return file.content is None
+    with epath.Path(file.path).open("rb") as stream:
+        return stream.read(12)[4:] in (b"ftypheic", b"ftypheix", b"ftypmif1")
+
+
 @contextlib.contextmanager
 def _opened(file: ImageFile) -> Iterator[Image.Image]:
     """Only the header has been read on entry."""
@@ -61,6 +70,8 @@ def _opened(file: ImageFile) -> Iterator[Image.Image]:
     except (ConnectionError, TimeoutError, MemoryError):
         raise  # not the file's fault, and skipping it would make this host's batches differ
     except Exception as error:  # Pillow's decoders raise many kinds
+        if isinstance(error, Image.UnidentifiedImageError) and _is_heic(file):
+            raise BadFile(f"Cannot read {file.path}. {CONVERT_HEIC}") from None
         reason = "it is empty or of an unknown format" if isinstance(error, Image.UnidentifiedImageError) else error
         raise BadFile(f"Cannot read {file.path}: {reason}. Replace or remove it.") from None
 

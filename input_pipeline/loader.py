@@ -13,17 +13,18 @@ import grain
 import numpy as np
 
 from common.data import Batch
-from common.errors import UserError, require
+from common.errors import require
 from common.log import log
+from input_pipeline import bad_files
 from input_pipeline.buckets import bucket_at, scaled_batch_size
-from input_pipeline.dataset import Dataset, stack, unstack
+from input_pipeline.dataset import Dataset
 from input_pipeline.images import CENTRE, Shape
 from input_pipeline.records import READS_AT_ONCE
 
 T = TypeVar("T")
 
 ENDLESS = 2**40  # steps
-_ORDER, _AUGMENTATION = 1, 2  # streams of random numbers
+_ORDER, _AUGMENTATION, _STAND_INS = 1, 2, 3  # streams of random numbers
 
 
 def _start_worker(worker: int, workers: int) -> None:
@@ -65,12 +66,6 @@ def _close(reference: weakref.ref) -> None:
         stream.close()
 
 
-def _report(bad: dict[int, str], seen: set[int]) -> None:
-    for index in sorted(bad.keys() - seen):
-        seen.add(index)
-        log.warning("%s Bad examples skipped so far: %d.", bad[index], len(seen))
-
-
 class _Epochs:
     """0 … size − 1 over and over, in a new order each time. Only the latest order is kept."""
 
@@ -85,29 +80,6 @@ class _Epochs:
     def at(self, positions: np.ndarray) -> np.ndarray:
         epochs, within = np.divmod(positions, self.size)
         return np.concatenate([self._order(epoch)[within[epochs == epoch]] for epoch in np.unique(epochs)])
-
-
-def _fetch_with_stand_ins(
-    dataset: Dataset, members: np.ndarray, rows: np.ndarray, shape: Shape, places: np.ndarray
-) -> tuple[Batch, dict[int, str]]:
-    """A bad example gives its row to the next good one in its bucket, which no other row or host has a say in."""
-    batch, bad = dataset.fetch(members[rows], shape, places)
-    if not bad:
-        return batch, bad
-    good, examples = iter(unstack(batch)), []
-    for row, place in zip(rows, places, strict=True):
-        if members[row] not in bad:
-            examples.append(next(good))
-            continue
-        for index in np.roll(members, -row - 1):
-            stand_in, also_bad = dataset.fetch(index[None], shape, place[None])
-            if not also_bad:
-                break
-            bad |= also_bad
-        else:
-            raise UserError(f"No image of shape {shape} can be read. {bad[members[row]]}")
-        examples += unstack(stand_in)
-    return stack(examples), bad
 
 
 def train_batches(
@@ -137,19 +109,21 @@ def train_batches(
         bucket, earlier = bucket_at(step, steps_per_epoch, seed)
         size = sizes[bucket]
         mine = np.arange(size).reshape(process_count, -1)[process_index]
-        rows = epochs[bucket].at(earlier * size + mine)
+        rows = members[bucket][epochs[bucket].at(earlier * size + mine)]
         draws = np.random.default_rng([seed, _AUGMENTATION, step]).random((size, 3))[mine]
         flips = (draws[:, 2] < 0.5) & dataset.flip
         if dataset.fetch_flipped:
-            return dataset.finish(dataset.fetch_flipped(members[bucket][rows], flips)), {}
-        batch, bad = _fetch_with_stand_ins(dataset, members[bucket], rows, shapes[bucket], draws[:, :2])
+            return dataset.finish(dataset.fetch_flipped(rows, flips)), {}
+        batch, bad = bad_files.fetch_with_stand_ins(
+            dataset, members[bucket], rows, shapes[bucket], draws[:, :2], lambda i: (seed, _STAND_INS, step, mine[i])
+        )
         return dataset.finish(batch, flips if dataset.flip else None), bad
 
     def batches() -> Generator[Batch, None, None]:
-        seen: set[int] = set()
+        report = bad_files.reporter()
         ahead = min(3 * READS_AT_ONCE * process_count // batch_size, 32) if dataset.storage == "shards" else 0
         for batch, bad in _in_parallel(read, range(start_step, ENDLESS), dataset, ahead):
-            _report(bad, seen)
+            report(bad)
             yield batch
 
     stream = batches()
@@ -184,9 +158,9 @@ def ordered_batches(dataset: Dataset, batch_size: int, count: int | None = None)
 
     A batch is short where it ends a shape or has lost a bad file.
     """
-    seen: set[int] = set()
+    report = bad_files.reporter()
     chosen = np.linspace(0, len(dataset), min(count or len(dataset), len(dataset)), endpoint=False).astype(int)
     for batch, bad in read_chunks(dataset, chunk(dataset, chosen, lambda shape: batch_size)):
-        _report(bad, seen)
+        report(bad)
         if batch:
             yield batch

@@ -13,24 +13,26 @@ from common.choices import choose, parse
 from common.config import sides
 from common.data import DataSpec
 from common.errors import UserError, require, unknown
-from common.log import log, log_once
 from common.storage.files import is_remote
-from input_pipeline import images, shards
+from input_pipeline import bad_files, images, shards
 from input_pipeline.dataset import Dataset
 from input_pipeline.decoding import count_channels, decode_split
 from input_pipeline.degradations import DEGRADATIONS
 from input_pipeline.images import FITS, ImageFile, Shape
-from input_pipeline.sources import catalogue, folders
+from input_pipeline.sources import catalogue, folders, migration, pairing, pairs, suggestions
 from input_pipeline.sources.files import before_wildcards, expand, find_images
-from input_pipeline.sources.listing import Listing, splits
+from input_pipeline.sources.held_out import hold_out
+from input_pipeline.sources.listing import Listing, Parts
+from input_pipeline.sources.splits import split_by_folder
 
 SPLITS = ("train", "held_out")
 SOURCES: dict[str, Callable[..., Listing]] = {
     "digits": catalogue.digits,
     "fashion_mnist": catalogue.fashion_mnist,
     "tfds": catalogue.tfds,
-    "pairs": folders.pairs,
-    "side_by_side": folders.side_by_side,
+    "pairs": pairs.pairs,
+    "side_by_side": pairs.side_by_side,
+    "columns": pairing.columns,
 }
 BUILT_IN = ("digits", "fashion_mnist")
 _PATH_ARGUMENTS = ("folder", "data_dir", "sources", "targets")
@@ -82,18 +84,40 @@ def is_there(source: str) -> bool:
     return all(before_wildcards(path)[0].exists() for path in paths)
 
 
+def _has_old_rules(data: Any) -> bool:
+    return data.get("rules") == migration.RULES
+
+
+def _degrade(data: Any) -> str:
+    return parse(data.degrade, "data.degrade").name
+
+
 def _list(data: Any) -> Listing:
+    sources = SOURCES | migration.SOURCES if _has_old_rules(data) else SOURCES
     if expand(data.source).exists() and data.get("layout"):
         name, args, kwargs = parse(data.layout, "data.layout")
         arguments = [repr(str(arg).replace("PATH", data.source)) for arg in args]
         arguments += [f"{key}={value!r}" for key, value in kwargs.items()]
-        return choose(SOURCES, f"{name}({', '.join(arguments)})", "data.layout")
+        return choose(sources, f"{name}({', '.join(arguments)})", "data.layout")
     if expand(data.source).exists():
-        return folders.folder(data.source, data.degrade)
+        if _has_old_rules(data):
+            return migration.folder(data.source, _degrade(data))
+        return folders.folder(data.source, _degrade(data), data.get("condition", "auto"), data.get("splits", "auto"))
     if data.source in SOURCES or re.fullmatch(r"\w+\(.*", data.source, re.DOTALL):
-        return choose(SOURCES, data.source, "data.source")
+        return choose(sources, data.source, "data.source")
     hint = unknown("name", data.source, SOURCES) if data.source.isidentifier() else "Check the path."
     raise UserError(f"data.source {data.source} does not exist. {hint}")
+
+
+def list_splits(data: Any) -> tuple[Listing, Parts]:
+    """Of a source that is not prepared."""
+    listing = _list(data)
+    if _has_old_rules(data):
+        parts = migration.split(listing, data.held_out_share)
+        require(parts.train, f"{data.source} has no training examples. Set data.source to the run's data.")
+        return listing, parts
+    own = listing.parts or split_by_folder(listing.names, data.get("splits", "auto"), data.source)
+    return listing, hold_out(listing, own, data.held_out_share)
 
 
 def open_originals(data: Any, split: str, check: bool = True) -> Dataset:
@@ -106,29 +130,39 @@ def open_originals(data: Any, split: str, check: bool = True) -> Dataset:
         wanted = {field: value for field, value in wanted.items() if value} | {"buckets": shapes}
         return dataclasses.replace(shards.open_shards(expand(data.source), split, wanted, flip), workers=data.workers)
 
-    listing = _list(data)
+    listing, parts = list_splits(data)
     if not (shape := shape or listing.shape):
         raise UserError(f"{data.source} has no size of its own. Set --config.data.image_size.")
     require(not (shapes and listing.arrays), f"The images of {data.source} have one shape. Set data.buckets to ().")
-    parts = splits(listing.names, data.held_out_share)
-    require(parts["train"], f"All of {data.source} is held out. Put training images beside it, in train/.")
-    channels = data.channels or count_channels(listing, parts["train"], "image")
-    source_channels = (data.channels or count_channels(listing, parts["train"], "source")) if listing.paired else 0
+    channels = data.channels or count_channels(listing, parts.train, "image")
+    source_channels = (data.channels or count_channels(listing, parts.train, "source")) if listing.paired else 0
     spec = DataSpec(*shape, channels, listing.class_names, source_channels, listing.captioned)
-    dataset = decode_split(listing, parts[split], spec, FITS[data.fit], shapes, check)
+    examples = parts.train if split == "train" else parts.held_out
+    dataset = decode_split(listing, examples, spec, FITS[data.fit], shapes, check)
+    if not _has_old_rules(data):
+        bad_files.require_readable(dataset, listing, examples, split == "train", data.source)
+    bad_files.report_left_out(dataset := bad_files.without_unreadable_buckets(dataset))
     require(len(dataset) or split != "train", f"No image in {data.source} can be read. Replace the files named above.")
-    return dataclasses.replace(dataset, flip=flip, workers=data.workers, settings=f"{data.fit} {shapes}")
+    notes = (*parts.notes, *listing.notes)
+    return dataclasses.replace(dataset, flip=flip, workers=data.workers, settings=f"{data.fit} {shapes}", notes=notes)
+
+
+def _meant_outlines(dataset: Dataset, data: Any) -> bool:
+    """As `auto` did for the runs and the prepared data of format 1."""
+    prepared = shards.read_manifest(expand(data.source))["settings"] if dataset.storage == "shards" else {}
+    return _has_old_rules(data) or parse(prepared.get("data.degrade", "none"), "data.degrade").name == "auto"
 
 
 def with_degradation(dataset: Dataset, data: Any) -> Dataset:
     degrade, spec = choose(DEGRADATIONS, data.degrade, "data.degrade"), dataset.spec
     if spec.source_channels:
         message = f"{data.source} has its own pairs, which data.degrade={data.degrade} would replace. Set it to auto."
-        require(data.degrade in ("none", "auto"), message)
+        require(_degrade(data) in ("none", "auto"), message)
     if spec.source_channels or degrade is None:
         return dataset
-    if data.degrade == "auto":
-        log_once(log.info, "%s has no pairs, so its images' outlines are the sources.", data.source)
+    if _degrade(data) == "auto":
+        message = f"{data.source} has no pairs. Give data that has, or add, {suggestions.DEGRADE}"
+        require(_meant_outlines(dataset, data), message)
     is_identity = degrade is DEGRADATIONS["greyscale"]() and spec.channels == 1
     require(not is_identity, f"The images of {data.source} are grey already. Choose another data.degrade.")
     if dataset.storage == "shards":

@@ -41,9 +41,9 @@ def test_the_bridge_data_sets_are_read_as_distributed(name, tmp_path):
         (tmp_path / split).mkdir()
         if name == "bridge_diode":
             for suffix, colour in ("", "black"), ("_normal", "white"), ("_depth", "red"):
-                Image.new("RGB", (8, 8), colour).save(tmp_path / split / f"x{suffix}.png")
+                Image.new("RGB", (len(split),) * 2, colour).save(tmp_path / split / f"x{suffix}.png")
         else:
-            image = Image.new("RGB", (16, 8), "black")
+            image = Image.new("RGB", (16, len(split)), "black")
             image.paste("white", (0, 0, 8, 8))
             image.save(tmp_path / split / "1_AB.png")
     data = read_config(name, {"data.source": str(tmp_path)}).data

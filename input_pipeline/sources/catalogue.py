@@ -9,7 +9,8 @@ from etils import epath
 from common.errors import UserError, require
 from input_pipeline.images import ImageFile
 from input_pipeline.sources.files import expand
-from input_pipeline.sources.listing import HELD_OUT_FOLDERS, Listing
+from input_pipeline.sources.listing import Listing
+from input_pipeline.sources.words import RANKS
 
 FASHION_CLASSES = ("t-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle_boot")
 
@@ -69,7 +70,7 @@ def tfds(name: str, data_dir: str = "") -> Listing:
     caption = None if label else feature(library.features.Text, "caption", "text")
     require(image, f"{name} has no image among its features {list(features.keys())}. Choose another data set.")
     decoders = {image: library.decode.SkipDecoding()}  # so that it is decoded as any other file is
-    used = sorted({"train", *HELD_OUT_FOLDERS} & set(info.splits))
+    used = sorted(RANKS.keys() & set(info.splits))
     records = {split: builder.as_data_source(split, decoders=decoders) for split in used}
     names = [f"{split}/{index:09d}" for split in used for index in range(len(records[split]))]
 

@@ -1,21 +1,32 @@
 """Finding files and naming them, in the same way on every machine."""
 
 import collections
+import concurrent.futures
 import fnmatch
+import math
 import os
 import posixpath
 import re
+import time
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import IO, TypeVar
 
 from etils import epath
 
 from common.errors import require
+from common.storage.files import is_remote
+from input_pipeline.sources import formats
+from input_pipeline.sources.walking import walk
+
+T = TypeVar("T")
+ListFiles = Callable[[epath.Path, float], list[str]]  # (folder, levels) → relative paths
 
 # HEIC needs a Pillow plug-in. It is here so that such photos are reported, not passed over in silence.
 IMAGE_SUFFIXES = tuple(".jpg .jpeg .jfif .png .webp .bmp .tif .tiff .gif .ppm .pgm .avif .heic".split())
-_LITTER = (".", "__MACOSX", "@eaDir")
 _WILDCARD = r"\*|\?|\[[^\]/]+\]"
+_ESCAPED = r"\[[*?[]\]"  # as glob.escape writes a character that stands for itself
+SLOW_SECONDS = 2e-4  # for a file, above which threads pay
 
 
 def is_image(file: str) -> bool:
@@ -26,17 +37,33 @@ def expand(path: epath.PathLike) -> epath.Path:
     return epath.Path(os.path.expanduser(path))
 
 
-def walk(folder: epath.Path, depth: float = float("inf"), ancestors: tuple[str, ...] = ()) -> Iterator[str]:
-    """The relative paths of the files at most `depth` levels down, through links but not round their loops."""
-    if depth < 1 or (real := os.path.realpath(folder)) in ancestors:
-        return
-    for entry in folder.iterdir():
-        if (name := entry.name).startswith(_LITTER):
-            continue
-        if is_image(name) or name.endswith(".txt") or not entry.is_dir():  # the suffix saves a million stat calls
-            yield name
-        else:
-            yield from (f"{name}/{file}" for file in walk(entry, depth - 1, (*ancestors, real)))
+def open_binary(file: str) -> IO[bytes]:
+    """Unbuffered, and on a disk without epath, which costs several times as much as a small read."""
+    return epath.Path(file).open("rb") if is_remote(file) else open(file, "rb", buffering=0)
+
+
+def size_of(file: str) -> int | None:
+    try:
+        return epath.Path(file).stat().length if is_remote(file) else os.stat(file).st_size
+    except OSError:
+        return None
+
+
+def for_each_file(look: Callable[[str], T], files: Sequence[str]) -> list[T]:
+    """One after another while the disk's cache answers, and many at once from a cold disk or a bucket."""
+    results: list[T] = []
+    with concurrent.futures.ThreadPoolExecutor(32) as threads:
+        while len(results) < len(files):
+            few, many = files[len(results) : len(results) + 16], files[len(results) + 16 : len(results) + 4096]
+            began = time.perf_counter()
+            results += map(look, few)
+            slow = time.perf_counter() - began > SLOW_SECONDS * len(few)
+            results += (threads.map if slow else map)(look, many)
+    return results
+
+
+def folder_of(name: str) -> str:
+    return name.rpartition("/")[0]
 
 
 def normalise(name: str) -> str:
@@ -69,7 +96,7 @@ def name_images(folder: epath.Path, files: Iterable[str]) -> dict[str, str]:
 
 def _wildcard_part(pattern: str, name: str) -> str:
     """What lies between the fixed start and the fixed end of `pattern`: `*_normal.png` finds x in x_normal.png."""
-    fixed = re.split(_WILDCARD, pattern)
+    fixed = re.split(_WILDCARD, re.sub(_ESCAPED, "_", pattern))
     return name[len(fixed[0]) : len(name) - len(fixed[-1])]
 
 
@@ -98,27 +125,52 @@ def before_wildcards(path: epath.Path) -> tuple[epath.Path, list[str]]:
     return path, patterns
 
 
-def find_images(path: str, name_by_wildcards: bool = False) -> dict[str, str]:
+def matching(patterns: Sequence[str], files: Iterable[str], root: str, name_by_wildcards: bool) -> dict[str, str]:
+    """name → path, for those of the relative paths `files` that fit a pattern's parts."""
+    matches = ((file, _match(patterns, normalise(file).split("/"))) for file in files)
+    return unique_names(
+        ("/".join(filter(None, parts)) if name_by_wildcards else stem(file), f"{root}/{file}")
+        for file, parts in matches
+        if parts is not None
+    )
+
+
+def without_the_narrower(first: dict[str, str], second: dict[str, str]) -> tuple[dict[str, str], dict[str, str]]:
+    """A file that both match belongs to the narrower: *.png must not take x_normal.png from *_normal.png."""
+    narrow, wide = sorted((first, second), key=len)
+    taken = set(narrow.values())
+    rest = {name: path for name, path in wide.items() if path not in taken}
+    return (first, rest) if narrow is first else (rest, second)
+
+
+def _list_files(root: epath.Path, depth: float) -> list[str]:
+    """anystep's own outputs count only where they are all there is, as in a folder of samples to score."""
+    tree = walk(root, depth, IMAGE_SUFFIXES)
+    only_outputs = tree.outputs and not any(map(is_image, tree.files))
+    return walk(root, depth, IMAGE_SUFFIXES, outputs=True).files if only_outputs else tree.files
+
+
+def find_images(path: str, name_by_wildcards: bool = False, list_files: ListFiles = _list_files) -> dict[str, str]:
     """name → path for a file, a folder or a pattern. Names are relative to the last folder without a wildcard."""
     root = expand(path)
     if root.is_dir():
-        found = name_images(root, walk(root))
+        files = list_files(root, math.inf)
+        found = name_images(root, files)
+    elif formats.is_archive(path):
+        raise formats.archive_refusal(str(root))
     elif root.exists():
-        found = {normalise(root.stem): str(root)}
+        return {normalise(root.stem): str(root)}
     else:
         root, patterns = before_wildcards(root)
         require(root.is_dir(), f"{root} does not exist. Check the path.")
-        files = filter(is_image, walk(root, float("inf") if "**" in patterns else len(patterns)))
-        matches = ((file, _match(patterns, normalise(file).split("/"))) for file in files)
-        found = unique_names(
-            ("/".join(filter(None, parts)) if name_by_wildcards else stem(file), f"{root}/{file}")
-            for file, parts in matches
-            if parts is not None
-        )
-    require(found, f"There are no images in {path}. Give a folder or pattern of PNG, JPEG, WebP, BMP or TIFF files.")
+        files = list_files(root, math.inf if "**" in patterns else len(patterns))
+        found = matching(patterns, filter(is_image, files), str(root), name_by_wildcards)
+        files = []  # what the pattern passes over was not asked for
+    if not found:
+        raise formats.no_images(path, [f"{root}/{file}" for file in files])
     return found
 
 
 def some(names: Sequence[str], limit: int = 5) -> str:
     """A few of `names`, for a message."""
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")

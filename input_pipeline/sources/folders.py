@@ -1,133 +1,152 @@
-"""The layouts of users' files: classes, captions and pairs."""
+"""A path as the source: what its images come with, be it classes, captions, sources or nothing."""
 
-import posixpath
+import dataclasses
 import re
-from typing import Any
+from collections.abc import Collection, Mapping
 
-from etils import epath
-
-from common.errors import require, unknown
-from common.log import log
+from common.errors import UserError, require
 from input_pipeline.images import ImageFile
-from input_pipeline.sources.captions import METADATA_FILES, read_metadata
-from input_pipeline.sources.files import expand, find_images, name_images, normalise, some, stem, walk
-from input_pipeline.sources.listing import HELD_OUT_FOLDERS, TRAIN_FOLDERS, Listing, split_by_folder
+from input_pipeline.sources import annotations, pairing, splits
+from input_pipeline.sources.annotations import LABEL_COLUMNS, Annotations
+from input_pipeline.sources.captions import read_caption
+from input_pipeline.sources.classes import folder_classes
+from input_pipeline.sources.contents import Contents, scan
+from input_pipeline.sources.files import folder_of, some
+from input_pipeline.sources.listing import Listing, Parts, Split
+from input_pipeline.sources.metadata import CAPTION_COLUMNS
+from input_pipeline.sources.splits import Place
 
-PAIR_FOLDERS = (("source", "target"), ("sources", "targets"), ("input", "output"), ("inputs", "outputs"),
-                ("input", "target"), ("inputs", "targets"), ("a", "b"))  # fmt: skip
-DIRECTIONS = {"left_to_right": 0, "right_to_left": 1}  # the half that is the source
-
-# x/name, train/x/name, trainX/name or train_x/name
-_SIDE = re.compile(rf"(?:({'|'.join(TRAIN_FOLDERS + HELD_OUT_FOLDERS)})(?:[/_]|(?=[ab]/)))?([^/]+)/(.+)", re.I)
-
-
-def _matched(sources: dict[str, str], targets: dict[str, str], where: str) -> Listing:
-    names = sorted(sources.keys() & targets.keys())
-    lone = sorted(sources.get(name) or targets[name] for name in sources.keys() ^ targets.keys())
-    require(names, f"No source and target share a name in {where}: {some(lone, 4)}. Give partners the same name.")
-    if lone:
-        log.warning("Skipping %d files without a partner: %s.", len(lone), some(lone))
-    paths = [(sources[name], targets[name]) for name in names]
-    return Listing(names, lambda i: {"image": ImageFile(paths[i][1]), "source": ImageFile(paths[i][0])}, paired=True)
+CONDITIONS = ("auto", "captions", "labels", "folders", "none")  # the values of data.condition; auto tries them in turn
 
 
-def pairs(sources: str, targets: str) -> Listing:
-    """Two folders, matched by stem, or two patterns, matched by what their wildcards stand for."""
-    require(sources != targets, f"The sources and targets of pairs(...) are both {sources}. Give two different ones.")
-    sides = [find_images(side, name_by_wildcards=True) for side in (sources, targets)]
-    # A file that both match belongs to the narrower: *.png must not take x_normal.png from *_normal.png.
-    narrow, wide = sorted(sides, key=len)
-    taken = set(narrow.values())
-    for name in [name for name, path in wide.items() if path in taken]:
-        del wide[name]
-    return _matched(sides[0], sides[1], f"{sources} and {targets}")
+@dataclasses.dataclass(frozen=True)
+class _Conditions:
+    """Of the images, by their index."""
+
+    values: Mapping[int, str] = dataclasses.field(default_factory=dict)
+    files: Mapping[int, str] = dataclasses.field(default_factory=dict)  # beside the images, for those without a value
+    columns: Collection[str] = ()  # that were read
+
+    def __contains__(self, index: int) -> bool:
+        return index in self.values or index in self.files
+
+    def __bool__(self) -> bool:
+        return bool(self.values or self.files)
 
 
-def side_by_side(folder: str, direction: str = "left_to_right") -> Listing:
-    """pix2pix's layout: each file holds a source and its target."""
-    if direction not in DIRECTIONS:
-        raise unknown("direction", direction, DIRECTIONS)
-    images, half = find_images(folder), DIRECTIONS[direction]
-    paths = list(images.values())
-
-    def example(index: int) -> dict[str, Any]:
-        return {"image": ImageFile(paths[index], half=1 - half), "source": ImageFile(paths[index], half=half)}
-
-    return Listing(list(images), example, paired=True)
+def _beside(
+    contents: Contents, values: Mapping[int, str], suffixes: tuple[str, ...], train: Split, asked: bool
+) -> _Conditions:
+    files = annotations.sidecars(contents, suffixes)
+    if files and not (values or asked):
+        few = 2 * sum(index in files for index in train.values()) < len(train)  # a few notes make no captioned set
+        if few or annotations.are_boxes(contents.root, list(files.values())):
+            return _Conditions()
+    return _Conditions(values, files)
 
 
-def _pairs_in_subfolders(root: epath.Path, images: dict[str, str]) -> Listing | None:
-    sides: dict[str, dict[str, str]] = {}
-    for name, path in images.items():
-        if match := _SIDE.fullmatch(name):
-            split, side, rest = match.groups()
-            sides.setdefault(side.lower(), {})[f"{split}/{rest}" if split else rest] = path
-    for source, target in PAIR_FOLDERS:
-        if source in sides and target in sides and "c" not in sides:  # A/, B/ and C/ are classes
-            log.info("Taking the sources in %s from %s/ and the targets from %s/.", root, source, target)
-            return _matched(sides[source], sides[target], str(root))
-    return None
+def _keeping(listing: Listing, parts: Parts, wanted: _Conditions, what: str, held_out_too: bool) -> Parts:
+    """Without the images that lack what the others have."""
+    train, held_out = ({name: i for name, i in split.items() if i in wanted} for split in parts[:2])
+    require(train, f"No training image, such as {listing.files[0]}, has a {what}. Add --config.data.condition=none.")
+    considered = parts[:2] if held_out_too else parts[:1]
+    bare = [listing.files[i] for split in considered for i in split.values() if i not in wanted]
+    note = [f"Left out {len(bare):,} images without a {what}: {some(bare, 3)}."] * bool(bare)
+    return Parts(train, held_out if held_out_too else parts.held_out, (*parts.notes, *note))
 
 
-def _captioned(root: epath.Path, files: list[str], images: dict[str, str]) -> Listing | None:
-    sidecars = {stem(file): file for file in files if file.lower().endswith(".txt")}
-    metadata = {
-        posixpath.normpath(posixpath.join(normalise(posixpath.dirname(file)), image)): caption
-        for file in sorted(file for file in files if file.rpartition("/")[2].lower() in METADATA_FILES)
-        for image, caption in read_metadata(root / file).items()
-    }
-    if not sidecars and not metadata:
-        return None
-    captions: dict[str, str | epath.Path] = {}
-    prefix = len(str(root)) + 1
-    for name, path in images.items():
-        if (file := normalise(path[prefix:])) in metadata:
-            captions[name] = metadata[file]
-        elif sidecar := sidecars.get(stem(file)) or sidecars.get(file):
-            captions[name] = root / sidecar  # read with the image, not a million times now
-    bare = [path for name, path in images.items() if name not in captions]
-    if not metadata and len(bare) > len(captions):  # a few notes do not make a captioned data set
-        if captions:
-            log.warning("Ignoring captions, since only %d of %d images have one.", len(captions), len(images))
-        return None
-    require(captions, f"The metadata in {root} has {some(list(metadata), 3)}, but no such images. Correct file_name.")
-    if bare:
-        log.warning("Skipping %d images without a caption: %s.", len(bare), some(bare))
-    names = list(captions)
-    return Listing(
-        names, lambda i: {"image": ImageFile(images[names[i]]), "caption": captions[names[i]]}, captioned=True
-    )
+def _captioned(listing: Listing, parts: Parts, contents: Contents, captions: _Conditions) -> Listing:
+    root, files = contents.root, listing.files
+
+    def example(index: int) -> dict[str, object]:
+        # A caption's file is read with its image, not a million times now.
+        caption = captions.values[index] if index in captions.values else root / captions.files[index]
+        return {"image": ImageFile(files[index]), "caption": caption}
+
+    parts = _keeping(listing, parts, captions, "caption", held_out_too=True)
+    return dataclasses.replace(listing, example=example, captioned=True, parts=parts)
 
 
-def _classes(root: epath.Path, names: list[str]) -> tuple[tuple[str, ...], dict[int, int]]:
-    """The names of the classes, and each example's label."""
-    train, held_out = split_by_folder(names)
-    if loose := [name for name in train if "/" not in name]:
-        if len(loose) < len(train):
-            log.warning("Using no classes, since some images in %s are in no subfolder: %s.", root, some(loose))
-        return (), {}
-    label = {name: index for index, name in enumerate(sorted({name.partition("/")[0] for name in train}))}
-    if strays := [name for name in held_out if name.rpartition("/")[0].partition("/")[0] not in label]:
-        log.warning("The held-out split gets no labels, since some of it is in no class: %s.", some(strays))
-        held_out = {}
-    return tuple(label), {i: label[name.partition("/")[0]] for split in (train, held_out) for name, i in split.items()}
+def _labelled(listing: Listing, parts: Parts, classes: Mapping[int, str], by_value: bool) -> Listing:
+    """Labels that are numbers keep their order `by_value`. Folders are sorted as text, as torchvision sorts them."""
+    parts = _keeping(listing, parts, _Conditions(classes), "class", held_out_too=False)
+    names = sorted({classes[index] for index in parts.train.values()})
+    if by_value and all(re.fullmatch(r"-?\d{1,18}", name) for name in names):
+        names.sort(key=int)
+    number, files = {name: label for label, name in enumerate(names)}, listing.files
+    labels = [number.get(classes.get(index, ""), -1) for index in range(len(files))]
+    if strays := [name for name, index in parts.held_out.items() if labels[index] < 0]:
+        listing = listing.noting(f"The held-out split gets no labels, since some is in no class: {some(strays, 3)}.")
+        for index in parts.held_out.values():
+            labels[index] = -1
+
+    def example(index: int) -> dict[str, object]:
+        return {"image": ImageFile(files[index])} | ({"label": labels[index]} if labels[index] >= 0 else {})
+
+    return dataclasses.replace(listing, example=example, class_names=tuple(names), labels=labels, parts=parts)
 
 
-def folder(path: str, degrade: str) -> Listing:
-    """Classes, captions or neither; for a bridge, pairs or single images."""
-    root = expand(path)
-    require(root.is_dir(), f"{path} is a file. Set data.source to a folder of images.")
-    files = list(walk(root))
-    images = name_images(root, files)
-    require(
-        images, f"There are no images in {path}. Set data.source to a folder of PNG, JPEG, WebP, BMP or TIFF files."
-    )
-    if degrade == "auto" and (listing := _pairs_in_subfolders(root, images)):
-        return listing
-    if degrade == "none" and (listing := _captioned(root, files, images)):
-        return listing
-    names, paths = list(images), list(images.values())
-    class_names, labels = _classes(root, names) if degrade == "none" else ((), {})
-    return Listing(
-        names, lambda i: {"image": ImageFile(paths[i])} | ({"label": labels[i]} if i in labels else {}), class_names
-    )
+def _conditioned(
+    listing: Listing, parts: Parts, places: list[Place], contents: Contents, tables: Annotations, condition: str
+) -> tuple[Listing, _Conditions]:
+    """With the first kind of condition that the images have, or the one that is asked for. Also what was read."""
+    asked = condition != "auto"
+    if condition in ("auto", "captions"):
+        found = _beside(contents, tables.captions, annotations.CAPTION_SUFFIXES, parts.train, asked)
+        if found:
+            if any(place.inside != places[0].inside for place in places) or tables.labels:
+                listing = listing.noting("The captions are used, and no classes. See data.condition.")
+            return _captioned(listing, parts, contents, found), dataclasses.replace(found, columns=CAPTION_COLUMNS)
+    if condition in ("auto", "labels"):
+        found = _beside(contents, tables.labels, annotations.LABEL_SUFFIXES, parts.train, asked)
+        if found:
+            in_files = {i: annotations.class_name(read_caption(contents.root / x)) for i, x in found.files.items()}
+            classes = {i: name for i, name in in_files.items() if name} | dict(found.values)
+            origin = some(tables.tables, 2) if found.values else "the .cls files"
+            listing = listing.noting(f"The classes are the labels in {origin}.")
+            return _labelled(listing, parts, classes, True), dataclasses.replace(found, columns=LABEL_COLUMNS)
+    if condition in ("auto", "folders"):
+        train, held_out = ({places[index].inside for index in split.values()} for split in parts[:2])
+        of_folder, notes = folder_classes(train, held_out, asked, contents.path)
+        if of_folder:
+            classes = {i: of_folder[place.inside] for i, place in enumerate(places) if place.inside in of_folder}
+            return _labelled(listing, parts, classes, False), _Conditions()
+        listing = listing.noting(*notes)
+    if condition not in ("auto", "none"):
+        raise UserError(f"{contents.path} has no {condition} for data.condition. Set --config.data.condition=auto.")
+    return listing, _Conditions()
+
+
+def _places(contents: Contents, tables: Annotations, rule: str) -> list[Place]:
+    """A table's word on an image's split comes before its folder's."""
+    of_folder = splits.places(contents.images, rule, contents.path)
+    places = [of_folder[folder_of(name)] for name in contents.images]
+    for index, rank in tables.ranks.items() if rule != "none" else ():
+        places[index] = Place(rank, places[index].inside, splits.BY_COLUMN)
+    return places
+
+
+def _left_out(contents: Contents, tables: Annotations, read: _Conditions) -> list[str]:
+    columns = sorted(tables.columns - {*read.columns, "", "split" if tables.ranks else ""})
+    notes = [f"Left out the columns {some(columns)} of {some(tables.tables, 2)}."] * bool(columns)
+    return [*contents.notes, *tables.notes, *notes, *contents.unread({*tables.tables, *read.files.values()})]
+
+
+def folder(path: str, degrade: str, condition: str, split_rule: str) -> Listing:
+    """The last three are the names in data.degrade, data.condition and data.splits."""
+    contents = scan(path)
+    tables = annotations.read_tables(contents)
+    if degrade == "auto":
+        listing, columns = pairing.find_pairs(contents, tables, split_rule)
+        return listing.noting(*_left_out(contents, tables, _Conditions(columns=columns)))
+    names, files, places = list(contents.images), list(contents.images.values()), _places(contents, tables, split_rule)
+    parts = splits.divide(names, places, path)
+    if partners := pairing.only_partners(tables):
+        train, held_out = ({name: i for name, i in split.items() if i not in partners} for split in parts[:2])
+        note = f"Left out {len(partners):,} images that the metadata names as partners of the others."
+        parts = Parts(train, held_out, (*parts.notes, note))
+    listing = Listing(names, lambda index: {"image": ImageFile(files[index])}, files=files, parts=parts)
+    if degrade != "none":
+        listing, condition = listing.noting(*pairing.unused_pairs(contents)), "none"
+    listing, read = _conditioned(listing, parts, places, contents, tables, condition)
+    return listing.noting(*_left_out(contents, tables, read))

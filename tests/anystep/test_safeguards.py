@@ -18,7 +18,8 @@ from common.errors import UserError
 from common.storage.workdir import read_run
 from common.training import checksums
 from input_pipeline import identity
-from input_pipeline.sources.captions import read_caption, read_metadata, read_prompts
+from input_pipeline.sources.captions import read_caption, read_prompts
+from input_pipeline.sources.metadata import read_rows
 from tests import runs
 
 FIELDS = {"data__source": "data", "data__image_size": 8, "batch_size": 4, "checkpoint_every": 2, "method": "sdb"}
@@ -248,7 +249,7 @@ def test_a_link_to_itself_is_a_bad_file(here, said):
     assert "loop.png" in said("evaluate", "--samples=data/val", "--reference=data/train", status=2)
 
 
-@pytest.mark.parametrize("read", [read_caption, read_prompts, read_metadata])
+@pytest.mark.parametrize("read", [read_caption, read_prompts, lambda path: list(read_rows(path))])
 def test_a_gigabyte_of_text_is_refused_unread(read, tmp_path):
     (tmp_path / "text").write_text("a" * 2**21)
     os.truncate(tmp_path / "text", 2**30)

@@ -1,3 +1,6 @@
+import re
+import subprocess
+
 import ml_collections
 import numpy as np
 import pytest
@@ -6,7 +9,8 @@ from PIL import Image
 from input_pipeline import decoding, loader, opening
 
 DEFAULTS = {"degrade": "none", "image_size": 8, "channels": 0, "fit": "crop", "flip": False, "buckets": (),
-            "held_out_share": 0.0, "workers": 0}  # fmt: skip
+            "held_out_share": 0.0, "workers": 0, "layout": "", "splits": "auto", "condition": "auto",
+            "rules": 2}  # fmt: skip
 
 
 @pytest.fixture
@@ -36,6 +40,32 @@ def write(tmp_path):
         return path
 
     return save
+
+
+@pytest.fixture
+def tree(tmp_path, write, noise):
+    """Writes images that all differ, such as tree("cat/a.png dog/"), where a folder stands for two in it."""
+
+    def save(names, under="data"):
+        for name in names.split():
+            for file in [f"{name}0.png", f"{name}1.png"] if name.endswith("/") else [name]:
+                write(f"{under}/{file}", noise(8, 8, 3))
+        return tmp_path / under
+
+    return save
+
+
+@pytest.fixture
+def follow():
+    """The config fields of each flag in a refusal, as a shell would hand them over."""
+
+    def fields(refusal):
+        flags = re.findall(r"""--config\.data\.\w+=(?:"[^"]*"|'[^']*'|\w+)+""", str(refusal.value))
+        script = f"printf '%s\\0' {' '.join(flags)}"
+        arguments = subprocess.check_output(["sh", "-c", script], text=True).split("\0")[:-1]
+        return [dict([argument.removeprefix("--config.data.").split("=", 1)]) for argument in arguments]
+
+    return fields
 
 
 @pytest.fixture

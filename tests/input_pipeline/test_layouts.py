@@ -35,7 +35,11 @@ def test_names_links_and_order(tmp_path, write, open_data):
 @pytest.mark.parametrize("train", ["train/", ""])
 @pytest.mark.parametrize("held_out", ["val", "test"])
 def test_a_held_out_folder(tmp_path, write, open_data, read_all, train, held_out):
-    write(f"{train}cat/a.png", shape=(8, 8)), write(f"{train}dog/b.png", shape=(8, 8)), write(f"{held_out}/dog/c.png")
+    (
+        write(f"{train}cat/a.png", shape=(8, 8)),
+        write(f"{train}dog/b.png", shape=(8, 8)),
+        write(f"{held_out}/dog/c.png", 1),
+    )
     assert open_data(tmp_path).names == ["cat/a", "dog/b"]
     assert open_data(tmp_path).spec == open_data(tmp_path, "held_out").spec
     batch = read_all(tmp_path, "held_out")
@@ -43,24 +47,8 @@ def test_a_held_out_folder(tmp_path, write, open_data, read_all, train, held_out
 
 
 def test_held_out_images_outside_the_classes_get_no_label(tmp_path, write, read_all):
-    write("train/cat/a.png"), write("val/b.png")
+    write("train/cat/a.png"), write("val/b.png", 1)
     assert read_all(tmp_path, "held_out").keys() == {"image", "name"}
-
-
-def test_the_held_out_share_is_stable(tmp_path, write, open_data):
-    def names(split):
-        return set(open_data(tmp_path, split, held_out_share=0.25).names)
-
-    for index in range(3):
-        write(f"{index}.png")
-    assert len(names("train")) == 3 and not names("held_out")
-    for index in range(100):
-        write(f"{index}.png")
-    train, held_out = names("train"), names("held_out")
-    assert len(train | held_out) == len(train) + len(held_out) == 100 and 15 < len(held_out) < 35
-    for index in range(30):
-        write(f"0{index}.png")
-    assert train <= names("train") and held_out <= names("held_out")
 
 
 @pytest.mark.parametrize(
@@ -75,13 +63,13 @@ def test_the_held_out_share_is_stable(tmp_path, write, open_data):
         {"Metadata.CSV": "Text;File_Name\na café, red;x\\a.png\ntwo lines;x/b.png"},
     ],
 )
-def test_captions(tmp_path, write, open_data, read_all, caplog, files):
+def test_captions(tmp_path, write, open_data, read_all, files):
     write("x/a.png"), write("x/b.png"), write("x/bare.png")
     for name, text in files.items():
         (tmp_path / name).write_bytes(text.encode())
     assert read_all(tmp_path)["caption"] == ["a café, red", "two lines"]
     assert open_data(tmp_path).spec == DataSpec(8, 8, 3, captioned=True)
-    assert "1 images without a caption" in caplog.text and "bare.png" in caplog.text
+    assert any("1 images without a caption" in x and "bare.png" in x for x in open_data(tmp_path).notes)
 
 
 @pytest.mark.parametrize(
@@ -112,13 +100,14 @@ def test_prompts(tmp_path):
             captions.read_prompts(path)
 
 
-def test_two_folders_match_by_stem(tmp_path, write, read_all, caplog):
+def test_two_folders_match_by_stem(tmp_path, write, open_data, read_all):
     write("sketch/0.png", shape=(8, 8)), write("sketch/a.png", 1, (4, 4)), write("sketch/b.png", 2, (8, 8))
     write("photo/a.bmp", 11), write("photo/b.tif", 12), write("photo/c.png")
     batch = read_all(f"pairs('{tmp_path}/sketch', '{tmp_path}/photo')")
     assert (levels(batch, "source"), levels(batch)) == ([1, 2], [11, 12])
     assert (batch["source"].shape, batch["image"].shape) == ((2, 8, 8, 1), (2, 8, 8, 3))
-    assert "2 files without a partner" in caplog.text and "sketch/0.png" in caplog.text
+    (note,) = open_data(f"pairs('{tmp_path}/sketch', '{tmp_path}/photo')").notes
+    assert "2 files without a partner" in note and "sketch/0.png" in note
 
 
 @pytest.mark.parametrize("normals, photos", [("*/*_normal.png", "*/*.png"), ("**/*_normal.*", "**/*")])
@@ -154,15 +143,6 @@ def test_auto_finds_pairs(tmp_path, write, read_all, layout, sides):
         assert levels(batch, "source") + levels(batch) == expected
 
 
-def test_auto_falls_back_on_outlines(tmp_path, noise, write, open_data, read_all):
-    for letter in "ABC":
-        write(f"{letter}/x.png", noise(8, 8, 3))
-    assert open_data(tmp_path, degrade="auto").spec == DataSpec(8, 8, 3, source_channels=1)
-    batch = read_all(tmp_path, degrade="auto")
-    assert "label" not in batch
-    np.testing.assert_array_equal(batch["source"], read_all(tmp_path, degrade="outlines")["source"])
-
-
 def test_sources_to_translate_keep_their_size(tmp_path, write):
     write("a.png", shape=(5, 9, 3)), write("a.jpg", shape=(20, 3)), write("sub/b.png")
 
@@ -183,7 +163,8 @@ def test_sources_to_translate_keep_their_size(tmp_path, write):
         ("no/such (1)", {}, "does not exist"),
         ("digit", {}, "does not exist.*Did you mean 'digits'"),
         ("fashion_mnist('none')", {}, "apt install"),
-        ("pairs('a', 'b')", {}, "No source and target share a name"),
+        ("pairs('a', 'b')", {}, "No source and target share a name.*a/x.png.*b/y.png"),
+        ("digits", {"degrade": "auto"}, "no pairs.*degrade=outlines"),
         ("side_by_side('a')", {"degrade": "blur"}, "its own pairs"),
         ("a", {"image_size": 0}, "data.image_size"),
         ("a", {"fit": "squash"}, "data.fit"),

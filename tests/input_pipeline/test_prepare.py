@@ -31,7 +31,7 @@ def encode(batch):
     return new
 
 
-@pytest.mark.parametrize("fields", [{}, {"buckets": ((8, 16), (8, 8))}, {"degrade": "auto"}])
+@pytest.mark.parametrize("fields", [{}, {"buckets": ((8, 16), (8, 8))}, {"degrade": "outlines"}])
 def test_shards_give_the_batches_of_their_originals(tmp_path, photos, config, open_data, fields):
     fields = fields | {"flip": True}
     report = prepare.prepare(config(photos, **fields), tmp_path / "out")
@@ -66,7 +66,7 @@ def test_pixels_are_dropped_only_for_latents(tmp_path, photos, config, open_data
     assert "image" in read_all(tmp_path / "plain") and "image" not in read_all(tmp_path / "latents")
     assert not open_data(tmp_path / "latents", flip=True).flip and "Not flipping" in caplog.text
     with pytest.raises(UserError, match="no pixels"):
-        open_data(tmp_path / "latents", degrade="auto")
+        open_data(tmp_path / "latents", degrade="outlines")
 
 
 def test_report(tmp_path, photos, config, read_all):
