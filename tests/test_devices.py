@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 
+import tim
 from tests import runs
 
 CONFIGS = {
@@ -56,6 +57,17 @@ def test_eight_devices_on_the_accelerators_path(anystep, tmp_path, accelerator, 
     assert anystep(*runs.flags(workdir=tmp_path / "one", **fields)) == 0
     runs.finish(eight)
     assert_same_run(tmp_path / "eight", tmp_path / "one", 1e-2)
+
+
+def test_sharded_muon_gives_the_same_weights(anystep, tmp_path):
+    """Muon orthogonalises whole matrices, of which each device holds a quarter. A step moves a weight by about 2e-3."""
+    fields = CONFIGS["tim"] | {"optimizer": "muon", "learning_rate": 0.01, "objective": "diffusion"}
+    four = runs.start(runs.flags(workdir=tmp_path / "four", **fields, parallel="mesh(fsdp=4)"), 4)
+    assert anystep(*runs.flags(workdir=tmp_path / "one", **fields)) == 0
+    runs.finish(four)
+    sharded, whole = (tim.load(tmp_path / name).params for name in ("four", "one"))
+    for name in whole:
+        np.testing.assert_allclose(sharded[name], whole[name], atol=5e-5, err_msg=name)
 
 
 def test_resuming_and_sampling_on_another_device_count(single, anystep, tmp_path):

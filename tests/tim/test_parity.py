@@ -80,12 +80,15 @@ def test_target_and_loss_terms(network):
     close(WEIGHTINGS["sqrt"]()(ROWS.t, ROWS.r), OFFICIAL["time_weight"])
 
 
-def test_whole_loss(network, backend):
-    method = Method(OT_FM, Objective(diffusion_share=0.25), Derivative(0.005), WEIGHTINGS["sqrt"]())
+@pytest.mark.parametrize("power", [0.0, 0.5])  # at 1, a row's weighted loss is L / (L + 1e-5), about 1 for any L
+def test_whole_loss(network, backend, power):
+    objective = Objective(diffusion_share=0.25, adaptive_power=power)
+    method = Method(OT_FM, objective, Derivative(0.005), WEIGHTINGS["sqrt"]())
     loss = compiler.jit(lambda: loss_on_rows(method, network, ROWS))()
     close(loss.metrics["loss"], OFFICIAL["mse"].mean())
     close(loss.metrics["loss_r_eq_t"], OFFICIAL["mse"][0])
-    close(loss.value, OFFICIAL["time_weight"].mean())
+    distance = OFFICIAL["mse"] + OFFICIAL["cosine"]
+    close(loss.value, (OFFICIAL["time_weight"] * distance / (distance + 1e-5) ** power).mean())
 
 
 def test_samples(network, backend):
