@@ -1,20 +1,21 @@
 """Images → ArrayRecord shards of pixels, latents and text features. shards.py describes the format."""
 
-import collections
 import dataclasses
+import functools
 import itertools
 import json
 import math
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from etils import epath
+from ml_collections import ConfigDict
 from tqdm import tqdm
 
-from common.data import Batch, images_per_encoding, to_float
+from common.data import Batch, images_per_encoding
 from common.devices.hosts import barrier
 from common.errors import require
 from common.log import log
@@ -22,21 +23,21 @@ from common.storage.files import open_atomically, write_atomically
 from common.storage.ownership import Output
 from input_pipeline import loader, opening, shards
 from input_pipeline.dataset import FLIPPED, Dataset, unstack
-from input_pipeline.degradations import Degradation
 from input_pipeline.images import Shape
 from input_pipeline.sources.files import expand
 
 Encode = Callable[[Batch], Batch]
+Decoded = tuple[Batch, dict[int, str]]  # the examples that could be read, and why each of the others could not
 
 SHARD_SIZE = 1024  # examples, unless that would make more than MAX_SHARDS
 MAX_SHARDS = 256  # a reader keeps them all open
 
 
-def _write_json(path: epath.Path, value: Any) -> None:
+def _write_json(path: epath.Path, value: object) -> None:
     write_atomically(path, json.dumps(value).encode())
 
 
-def _claim(out: epath.Path, manifest: dict[str, Any]) -> None:
+def _claim(out: epath.Path, manifest: Mapping[str, object]) -> None:
     """Starts a new output, or checks that the one there was started in the same way."""
     if new := not (out / shards.MANIFEST).exists():
         Output(out, "prepare", fix="Set --out to a new or empty folder.").require_new()
@@ -47,12 +48,13 @@ def _claim(out: epath.Path, manifest: dict[str, Any]) -> None:
     before = shards.read_manifest(out)["settings"]
     for field, value in json.loads(json.dumps(manifest["settings"])).items():
         change = "other files" if field == "files" else f"{field} {before[field]}, not {value}"
-        require(
-            before[field] == value, f"{out} was started with {change}. Undo the change, or set --out to a new folder."
-        )
+        message = f"{out} was started with {change}. Undo the change, or set --out to a new folder."
+        require(before[field] == value, message)
 
 
-def _encoded(batch: Batch, encode: Encode, flip: bool, keep_pixels: bool) -> Batch:
+def _encoded(batch: Batch, encode: Encode | None, flip: bool, keep_pixels: bool) -> Batch:
+    if not encode:
+        return batch
     new = dict(encode({key: batch[key] for key in ("image", "caption") if key in batch}))
     if "latent" in new and flip:
         mirrored = encode({"image": np.ascontiguousarray(batch["image"][:, :, ::-1])})
@@ -65,41 +67,10 @@ def _encoded(batch: Batch, encode: Encode, flip: bool, keep_pixels: bool) -> Bat
     return {key: value for key, value in batch.items() if key != "image" or keep_pixels or "latent" not in new} | new
 
 
-def _sums(batch: Batch, degrade: Degradation | None) -> dict[str, float]:
-    """What the statistics are made of, in a form that adds up over batches and shards."""
-    values = {key: to_float(batch[key]) for key in ("image", "source") if key in batch}
-    if degrade:
-        values["source"] = to_float(degrade(batch["image"]))
-    terms = values | {f"{key}_squared": x**2 for key, x in values.items()}
-    if "source" in values:
-        terms["product"] = values["image"] * values["source"]
-    weight = batch["image"][..., 0].size
-    return {"weight": weight} | {key: weight * float(x.mean(dtype=np.float64)) for key, x in terms.items()}
-
-
-def _statistics(sums: Mapping[str, float]) -> dict[str, float]:
-    """Of pixels in [−1, 1]."""
-    mean = {key: total / sums["weight"] for key, total in sums.items()}
-    std = {key: max(0, mean[f"{key}_squared"] - mean[key] ** 2) ** 0.5 for key in ("image", "source") if key in mean}
-    statistics = {"mean": mean["image"], "std": std["image"]}
-    if "source" in mean:
-        covariance = mean["product"] - mean["image"] * mean["source"]
-        statistics |= {"source_mean": mean["source"], "source_std": std["source"], "covariance": covariance}
-    return statistics
-
-
-def _write_shard(
-    out: epath.Path,
-    shard: str,
-    batches: Iterable[tuple[Batch, dict[int, str]]],
-    encode: Encode,
-    degrade: Degradation | None,
-    progress: tqdm,
-) -> None:
+def _write_shard(out: epath.Path, shard: str, batches: Iterable[Decoded], encode: Encode, bar: tqdm) -> None:
     from array_record.python.array_record_module import ArrayRecordWriter
 
-    sums: dict[str, float] = collections.defaultdict(float)
-    index: dict[str, Any] = {"names": [], "shapes": [], "bad_files": [], "keys": [], "text_length": 0, "sums": sums}
+    index: dict[str, Any] = {"names": [], "shapes": [], "bad_files": [], "keys": [], "text_length": 0}
     with tempfile.TemporaryDirectory() as scratch:  # ArrayRecord writes to a local disk, and `out` may be on gs://
         local = epath.Path(scratch) / shard
         writer = ArrayRecordWriter(str(local), "group_size:1,uncompressed")
@@ -107,8 +78,6 @@ def _write_shard(
             index["bad_files"] += bad.values()
             if batch:
                 index["shapes"] += [batch["image"].shape[1:3]] * len(batch["name"])
-                for key, value in _sums(batch, degrade).items():
-                    sums[key] += value
                 batch = encode(batch)
                 index["keys"] = sorted(batch.keys() - {"name"})
             for example in unstack(batch):
@@ -117,7 +86,7 @@ def _write_shard(
                     index["text_length"] = max(index["text_length"], len(example["text"]))
                     example["text"] = example["text"][example.pop("text_mask")]
                 writer.write(shards.pack(example))
-            progress.update(len(batch.get("name", ())) + len(bad))
+            bar.update(len(batch.get("name", ())) + len(bad))
         writer.close()
         index["bytes"] = local.stat().length
         local.copy(out / f"{shard}.array_record", overwrite=True)
@@ -133,27 +102,24 @@ def _plan(dataset: Dataset, split: str, devices: int) -> dict[str, list[tuple[Sh
 
 
 def _report(out: epath.Path, plans: Mapping[str, Iterable[str]]) -> dict[str, Any]:
-    def indices(*splits: str) -> Iterator[dict[str, Any]]:
-        return (shards.read_json(out / f"{shard}.json") for split in splits for shard in plans[split])
-
-    sums: collections.Counter[str] = collections.Counter()
-    for index in indices("train"):
-        sums.update(index["sums"])
-    bad_files = [message for index in indices(*plans) for message in index["bad_files"]]
+    indices = {split: [shards.read_json(out / f"{shard}.json") for shard in plan] for split, plan in plans.items()}
+    every = list(itertools.chain(*indices.values()))
+    bad_files = [message for index in every for message in index["bad_files"]]
     for message in bad_files:
         log.warning("%s", message)
-    require(sums, "No training image can be read. Replace the files named above, and prepare into a new folder.")
+    examples = {split: sum(len(index["names"]) for index in own) for split, own in indices.items()}
+    fix = "Replace the files named above, and prepare into a new folder."
+    require(examples["train"], f"No training image can be read. {fix}")
     return {
-        "examples": {split: sum(len(index["names"]) for index in indices(split)) for split in plans},
+        "examples": examples,
         "bad_files": bad_files,
-        "statistics": _statistics(sums),
-        "keys": max((index["keys"] for index in indices("train")), key=len),
-        "text_length": max(index["text_length"] for index in indices(*plans)),
+        "keys": max((index["keys"] for index in indices["train"]), key=len),
+        "text_length": max(index["text_length"] for index in every),
     }
 
 
 def prepare(
-    data: Any,
+    data: ConfigDict,
     out: epath.PathLike,
     *,
     encode: Encode | None = None,
@@ -164,14 +130,14 @@ def prepare(
     """Writes both splits of config.data to `out`, or what an earlier call left unwritten, and returns the report.
 
     `encode` maps a batch with `image` or `caption` or both to the keys to store beside them, and `encoders` names
-    what it runs, on so many `devices`. Sources that data.degrade makes count in the statistics, but are made again
-    when read. Many hosts take turns at the shards.
+    what it runs, on so many `devices`. Sources that data.degrade makes are not stored, but made when read.
+    Many hosts take turns at the shards.
     """
-    out = expand(out)
+    out, is_first_host = expand(out), jax.process_index() == 0
     datasets = {split: opening.open_originals(data, split, check=False) for split in opening.SPLITS}
     train = datasets["train"]
     require(train.storage != "shards", f"{data.source} is prepared already. Set data.source to the original images.")
-    degrade = opening.with_degradation(train, data).degrade
+    opening.with_degradation(train, data)  # refuses a data.degrade that does not suit these images
     if data.fit == "random_crop":
         log.warning("Prepared data holds one crop of each image, so random_crop stores the centre.")
     plans = {split: _plan(dataset, split, devices) for split, dataset in datasets.items()}
@@ -193,24 +159,19 @@ def prepare(
     _claim(out, manifest)
 
     for split, dataset in datasets.items():
-
-        def to_store(batch: Batch, flip: bool = dataset.flip) -> Batch:
-            return _encoded(batch, encode, flip, keep_pixels) if encode else batch
-
+        to_store = functools.partial(_encoded, encode=encode, flip=dataset.flip, keep_pixels=keep_pixels)
         mine = list(plans[split].items())[jax.process_index() :: jax.process_count()]
         to_do = {shard: chunks for shard, chunks in mine if not shards.index_if_whole(out, shard)}
         chunks = list(itertools.chain(*to_do.values()))
         batches = loader.read_chunks(dataset, chunks)
         total = sum(len(indices) for _, own in mine for _, indices in own)
         done = total - sum(len(indices) for _, indices in chunks)
-        with tqdm(
-            None, f"Preparing {split}", total, initial=done, unit="image", disable=jax.process_index() > 0
-        ) as progress:
+        with tqdm(None, f"Preparing {split}", total, initial=done, unit="image", disable=not is_first_host) as bar:
             for shard, own in to_do.items():
-                _write_shard(out, shard, itertools.islice(batches, len(own)), to_store, degrade, progress)
+                _write_shard(out, shard, itertools.islice(batches, len(own)), to_store, bar)
     barrier("written")
     report = _report(out, plans)
-    if jax.process_index() == 0:
+    if is_first_host:
         if encode and "text" in report["keys"]:
             with open_atomically(out / shards.EMPTY_CAPTION) as file:
                 np.savez(file, **encode({"caption": [""]}))

@@ -6,11 +6,14 @@ import math
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from common.errors import UserError
+
+if TYPE_CHECKING:
+    from array_record.python.array_record_module import ArrayRecordReader
 
 READS_AT_ONCE = 256
 SLOW_SECONDS = 3e-4  # of waiting for a read, above which handing it to a thread pays
@@ -27,11 +30,11 @@ class Records:
     def __init__(self, paths: Sequence[str], counts: Sequence[int], record_bytes: int):
         self._paths, self._counts, self._starts = paths, counts, np.cumsum([0, *counts])
         self._record_bytes = record_bytes  # a buffer of that size fetches one in a single read
-        self._readers: dict[int, Any] = {}
+        self._readers: dict[int, ArrayRecordReader] = {}
         self._slow = False
         self._locks = [threading.Lock() for _ in paths]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[Sequence[str], Sequence[int], int]]:
         return Records, (self._paths, self._counts, self._record_bytes)
 
     def read(self, numbers: np.ndarray) -> Iterator[bytes]:
@@ -64,7 +67,7 @@ class Records:
                 f"Cannot read {self._paths[file]} ({cause}). Copy it again, or remove it and rerun prepare."
             ) from None
 
-    def _open(self, file: int) -> Any:
+    def _open(self, file: int) -> "ArrayRecordReader":
         from array_record.python.array_record_module import ArrayRecordReader
 
         with self._locks[file]:

@@ -2,7 +2,7 @@
 
 prepared.json               format_version, the settings, and once all is written, the report
 train-00000.array_record    one msgpack record for each example: key → text or (dtype, shape, bytes)
-train-00000.json            that shard's names, shapes and sums; written after it, so it marks the shard as whole
+train-00000.json            that shard's names and shapes; written after it, so it marks the shard as whole
 empty_caption.npz           with a text encoder, its `text` and `text_mask` for "", with the padding
 """
 
@@ -10,7 +10,7 @@ import concurrent.futures
 import functools
 import json
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgpack
@@ -30,12 +30,12 @@ MANIFEST = "prepared.json"
 EMPTY_CAPTION = "empty_caption.npz"
 
 
-def pack(example: dict[str, Any]) -> bytes:
+def pack(example: Mapping[str, str | np.ndarray]) -> bytes:
     fields = {k: v if isinstance(v, str) else (v.dtype.str, v.shape, v.tobytes()) for k, v in example.items()}
     return msgpack.packb(fields)
 
 
-def unpack(record: bytes) -> dict[str, Any]:
+def unpack(record: bytes) -> Batch:
     fields = msgpack.unpackb(record)
     return {k: v if isinstance(v, str) else np.ndarray(v[1], v[0], v[2]) for k, v in fields.items()}
 
@@ -47,11 +47,10 @@ def read_json(path: epath.Path) -> dict[str, Any]:
 def read_manifest(folder: epath.Path) -> dict[str, Any]:
     manifest = read_json(folder / MANIFEST)
     version = manifest.get("format_version")
-    require(isinstance(version, int), f"{folder / MANIFEST} was not written by prepare. Choose another folder.")
-    require(
-        manifest["format_version"] <= FORMAT_VERSION,
-        f"{folder} has format_version {version}, and this anystep reads up to {FORMAT_VERSION}. Upgrade anystep.",
-    )
+    if not isinstance(version, int):
+        raise UserError(f"{folder / MANIFEST} was not written by prepare. Choose another folder.")
+    newer = f"{folder} has format_version {version}, and this anystep reads up to {FORMAT_VERSION}. Upgrade anystep."
+    require(version <= FORMAT_VERSION, newer)
     parts = all(isinstance(manifest.get(key), dict) for key in ("settings", "spec", "shards"))
     require(parts, f"{folder / MANIFEST} is damaged. Copy it again, or prepare into a new folder.")
     return manifest
@@ -105,17 +104,15 @@ def _constants(folder: epath.Path) -> dict[str, Batch]:
         raise UserError(f"{folder / EMPTY_CAPTION} is damaged. Copy it again, or rerun prepare.") from None
 
 
-def open_shards(folder: epath.Path, split: str, wanted: dict[str, Any], flip: bool) -> Dataset:
+def open_shards(folder: epath.Path, split: str, wanted: Mapping[str, object], flip: bool) -> Dataset:
     """`wanted` has the values of config.data that the stored examples must agree with."""
     manifest = read_manifest(folder)
     require("report" in manifest, f"{folder} is only partly prepared. Run the same prepare command to finish it.")
     settings, report = manifest["settings"], manifest["report"]
     for field, value in json.loads(json.dumps(wanted)).items():
         stored = settings[f"data.{field}"]
-        require(
-            value == stored,
-            f"{folder} was prepared with data.{field} {stored}, not {value}. Set data.{field} to match.",
-        )
+        message = f"{folder} was prepared with data.{field} {stored}, not {value}. Set data.{field} to match."
+        require(value == stored, message)
     if flip and "latent" in report["keys"] and not settings["data.flip"]:
         log.warning("Not flipping, since %s was prepared without data.flip and has no mirrored latents.", folder)
         flip = False

@@ -76,10 +76,13 @@ def test_report(tmp_path, photos, config, read_all):
     assert len(report["bad_files"]) == 5 and "train/5.png" in report["bad_files"][-1]
     batch = read_all(tmp_path / "out", degrade="greyscale")
     assert batch["name"] == list("46789")
-    x, y = (batch[key] / 127.5 - 1 for key in ("image", "source"))
-    expected = {"mean": x.mean(), "std": x.std(), "source_mean": y.mean(), "source_std": y.std()}
-    expected["covariance"] = ((x - x.mean()) * (y - y.mean())).mean()
-    assert report["statistics"] == pytest.approx(expected, abs=1e-6)
+
+
+def test_no_readable_training_image(tmp_path, photos, config):
+    for path in photos.glob("train/*.png"):
+        path.write_bytes(path.read_bytes()[:50])
+    with pytest.raises(UserError, match="No training image can be read"):
+        prepare.prepare(config(photos), tmp_path / "out")
 
 
 def test_resuming(tmp_path, photos, config, open_data, read_all):
@@ -96,6 +99,8 @@ def test_resuming(tmp_path, photos, config, open_data, read_all):
     with pytest.raises(UserError, match="partly prepared"):
         open_data(out)
     (out / "train-00001.array_record").write_bytes(b"half")
+    index = out / "train-00000.json"  # with the pixel sums that release 0.4 kept there
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"sums": {"weight": 256, "image": 0.5}}))
     report = prepare.prepare(config(photos), out, encode=interrupted)
     assert calls == [4, 4, 4, 2, 1]
     assert report == prepare.prepare(config(photos, workers=1), tmp_path / "unbroken", encode=encode)
