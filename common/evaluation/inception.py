@@ -1,9 +1,7 @@
 """The Inception network of 2015-12-05, on which FID is defined. Layers are named as in its PyTorch conversion."""
 
-import hashlib
-import http.client
-import urllib.request
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,14 +12,12 @@ from flax import nnx
 from jax import Array
 
 from common.errors import UserError, require
-from common.log import log
 from common.networks.blueprint import Blueprint, Params
 from common.storage.cache import cache_dir
-from common.storage.files import open_atomically
 from common.storage.weights import from_torch, read_tensors, renamer
 
 URL = "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/weights-inception-2015-12-05-6726825d.pth"
-SHA256_PREFIX = "6726825d"
+SHA256 = "6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2"
 IMAGE_SIZE = 299
 
 
@@ -74,20 +70,10 @@ class Mixed(nnx.Module):
         return jnp.concatenate(outputs, -1)
 
 
-def _average(x: Array) -> Array:
-    return nnx.avg_pool(x, (3, 3), padding="SAME", count_include_pad=False)
-
-
-def _maximum(x: Array) -> Array:
-    return nnx.max_pool(x, (3, 3), padding="SAME")
-
-
-def _halve(x: Array) -> Array:
-    return nnx.max_pool(x, (3, 3), (2, 2))
-
-
-def _halving(width: int) -> Conv:
-    return Conv(width, (3, 3), 2, "VALID")
+_average = partial(nnx.avg_pool, window_shape=(3, 3), padding="SAME", count_include_pad=False)
+_maximum = partial(nnx.max_pool, window_shape=(3, 3), padding="SAME")
+_halve = partial(nnx.max_pool, window_shape=(3, 3), strides=(2, 2))
+_halving = partial(Conv, window=(3, 3), stride=2, padding="VALID")
 
 
 def _mixed_35(inputs: int, pooled: int) -> Mixed:
@@ -168,24 +154,20 @@ def resize(x: Array) -> Array:
 
 def load(weights: str = "") -> tuple[Blueprint[Inception], Params]:
     """From the file `weights`, or else from the public copy."""
-    blueprint, tensors = Blueprint(lambda _: Inception()), read_tensors(weights or download(URL, SHA256_PREFIX))
+    blueprint, tensors = Blueprint(lambda _: Inception()), read_tensors(weights or download(URL, SHA256))
     used = {name: tensor for name, tensor in tensors.items() if not name.endswith(("num_batches_tracked", "fc.bias"))}
     rules = (r"\.kernel$", ".conv.kernel"), (r"\.(scale|bias|running_\w+)$", r".bn.\1"), ("^fc_", "fc.")
     return blueprint, from_torch(blueprint.shapes, used, renamer(*rules))
 
 
-def download(url: str, sha256_prefix: str) -> Path:
-    path = cache_dir() / "downloads" / url.rpartition("/")[2]
-    if path.exists() and hashlib.sha256(path.read_bytes()).hexdigest().startswith(sha256_prefix):
-        return path
+def download(url: str, sha256: str) -> Path:
+    """The cached copy, which is fetched if it is missing or damaged."""
+    import pooch
+
     fix = "Fetch it another way and pass --features=\"inception(weights='FILE')\", or use --features=dinov2."
-    log.info("Downloading %s to %s", url, path)
     try:
-        with urllib.request.urlopen(url, timeout=30) as response:
-            content = response.read()
-        require(hashlib.sha256(content).hexdigest().startswith(sha256_prefix), f"{url} fails its checksum. {fix}")
-        with open_atomically(path) as file:
-            file.write(content)
-    except (OSError, http.client.HTTPException) as error:
+        return Path(pooch.retrieve(url, sha256, url.rpartition("/")[2], cache_dir() / "downloads"))
+    except OSError as error:
         raise UserError(f"Cannot download {url} ({error}). {fix}") from None
-    return path
+    except ValueError:
+        raise UserError(f"{url} fails its checksum. {fix}") from None

@@ -3,11 +3,11 @@
 import csv
 import io
 import re
-import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
 from etils import epath
+from tabulate import tabulate
 
 Row = dict[str, Any]
 
@@ -17,20 +17,16 @@ _MARKUP = re.compile(r"[\\`*\[<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
 
 def markdown_table(rows: Sequence[Row]) -> str:
     """Aligned, with numbers on the right. A row may lack some columns."""
-    columns = []
-    for name in column_names(rows):
-        values = [row.get(name) for row in rows]
-        cells = [_cell(value) for value in (name, *values)]
-        width = max(3, *map(_width, cells))
-        numeric = all(isinstance(value, int | float | None) for value in values)
-        padded = [" " * (width - _width(c)) + c if numeric else c + " " * (width - _width(c)) for c in cells]
-        columns.append([padded[0], "-" * (width - 1) + (":" if numeric else "-"), *padded[1:]])
-    return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
+    names = column_names(rows)
+    numeric = [all(isinstance(row.get(name), int | float | None) for row in rows) for name in names]
+    sides = ["right" if is_numeric else "left" for is_numeric in numeric]
+    cells = [[_cell(row.get(name)) for name in names] for row in rows]
+    return tabulate(cells, [_cell(name) for name in names], "pipe", colalign=sides, disable_numparse=True)
 
 
 def write_csv(rows: Sequence[Row], path: epath.PathLike) -> None:
     names, text = column_names(rows), io.StringIO()
-    lines: list[list[Any]] = [names, *([row.get(name) for name in names] for row in rows)]
+    lines: list[Sequence[object]] = [names, *([row.get(name) for name in names] for row in rows)]
     csv.writer(text).writerows(map(_not_a_formula, line) for line in lines)
     epath.Path(path).write_bytes(text.getvalue().encode(errors="backslashreplace"))
 
@@ -48,15 +44,11 @@ def number(value: float) -> str:
     return f"{value:.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     if isinstance(value, float):
         return number(value)
     return "" if value is None else printable(_MARKUP.sub(r"\\\g<0>", str(value)))
 
 
-def _width(text: str) -> int:
-    return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
-
-
-def _not_a_formula(value: Any) -> Any:
+def _not_a_formula(value: object) -> object:
     return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value

@@ -61,9 +61,7 @@ def server(tmp_path, monkeypatch):
 
 
 def test_a_download_is_checked_and_kept(server, tmp_path):
-    download = functools.partial(
-        inception.download, f"{server}/weights.pth", hashlib.sha256(b"weights").hexdigest()[:8]
-    )
+    download = functools.partial(inception.download, f"{server}/weights.pth", hashlib.sha256(b"weights").hexdigest())
     download().write_bytes(b"damaged")
     assert download().read_bytes() == b"weights"
     (tmp_path / "weights.pth").unlink()
@@ -75,5 +73,5 @@ def test_a_download_is_checked_and_kept(server, tmp_path):
 )
 def test_a_failed_download_leaves_nothing(server, cache, name, message):
     with pytest.raises(UserError, match=message):
-        inception.download(f"{server}/{name}", "00000000")
+        inception.download(f"{server}/{name}", "0" * 64)
     assert not [path for path in cache.rglob("*") if path.is_file()]

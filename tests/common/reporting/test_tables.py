@@ -1,5 +1,6 @@
 import csv
 
+import pytest
 from markdown_it import MarkdownIt
 
 from common.reporting.tables import markdown_table, write_csv
@@ -7,10 +8,10 @@ from common.reporting.tables import markdown_table, write_csv
 
 def test_columns_are_aligned():
     assert markdown_table([{"run": "tim_b4", "loss": 0.123456}, {"run": "猫", "loss": 12345.6, "steps": 4}]) == (
-        "| run    |   loss | steps |\n"
-        "| ------ | -----: | ----: |\n"
-        "| tim_b4 | 0.1235 |       |\n"
-        "| 猫     |  12346 |     4 |"
+        "| run    |   loss |   steps |\n"
+        "|:-------|-------:|--------:|\n"
+        "| tim_b4 | 0.1235 |         |\n"
+        "| 猫     |  12346 |       4 |"
     )
     assert markdown_table([]) == ""
 
@@ -20,6 +21,11 @@ def test_text_survives_a_markdown_renderer():
     tokens = MarkdownIt("js-default", {"html": True}).parse(markdown_table([{"_name_": text} for text in texts]))
     cells = [[(part.type, part.content) for part in token.children] for token in tokens if token.type == "inline"]
     assert cells == [[("text", text)] for text in ["_name_", *texts]]
+
+
+@pytest.mark.parametrize("text", ["007", "1e5", "1.50", "1,000", "nan", "True"])
+def test_text_that_looks_like_a_number_stays_text(text):
+    assert markdown_table([{"run": text}]).splitlines()[2].strip("| ") == text
 
 
 def test_control_characters_are_spelled_out():
