@@ -2,90 +2,104 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from bridge.paths import Path
-from common.arrays import Loop, all_steps
+from common.arrays import Images, Loop, Scalar, all_steps
 from common.errors import require
+
+Count = Scalar | int  # which may be traced
+Noise = Callable[[Scalar], Images]  # i → the i-th standard normal draw
+Times = Callable[[Scalar], Scalar]  # i → t_i
 
 
 class Bridge(NamedTuple):
     """One translation in progress."""
 
     path: Path
-    denoise: Callable[[Array, Array], Array]  # D(x, t), for a scalar t
-    anchor: Array  # y: the source, with its base noise
+    denoise: Callable[[Images, Scalar], Images]  # D(x, t), the estimate of x₀
+    anchor: Images  # y: the source, with its base noise
 
-    def implied_noise(self, x: Array, denoised: Array, t: Array) -> Array:
-        """ẑ. Eq. 38-39 give it the wrong sign."""
+    def implied_noise(self, x: Images, denoised: Images, t: Scalar) -> Images:
+        """ẑ = (x − α D − β y) / γ. Eq. 38-39 give it the wrong sign."""
         now = self.path.at(t)
         return (x - now.mix(denoised, self.anchor, 0)) / now.gamma
 
-    def drift(self, x: Array, denoised: Array, t: Array, eta: float) -> tuple[Array, Array]:
-        """The reverse SDE's drift and its ε (Theorem 1). η = 0 is the ODE, and η = 1 reverses the forward SDE."""
+    def drift(self, x: Images, denoised: Images, t: Scalar, eta: float) -> tuple[Images, Scalar]:
+        """The reverse SDE's drift α' D + β' y + (γ' + ε / γ) ẑ, and its ε = η g² / 2 (Theorem 1).
+
+        η = 0 is the ODE, and η = 1 reverses the forward SDE.
+        """
         rate, epsilon = self.path.rates(t), eta * self.path.forward_sde(t)[2] / 2
         rate = rate._replace(gamma=rate.gamma + epsilon / self.path.at(t).gamma)
         return rate.mix(denoised, self.anchor, self.implied_noise(x, denoised, t)), epsilon
 
-    def euler(self, x: Array, denoised: Array, t: Array, s: Array, eta: float, noise: Array) -> Array:
+    def euler(self, x: Images, denoised: Images, t: Scalar, s: Scalar, eta: float, noise: Images) -> Images:
+        """x_s = x + drift · (s − t) + √(2 ε (t − s)) n."""
         drift, epsilon = self.drift(x, denoised, t, eta)
         return x + drift * (s - t) + jnp.sqrt(2 * epsilon * (t - s)) * noise
 
-    def renoise(self, x: Array, denoised: Array, t: Array, s: Array, kept: Any = 1.0, noise: Any = 0.0) -> Array:
+    def renoise(
+        self, x: Images, denoised: Images, t: Scalar, s: Scalar, kept: Scalar | float = 1.0, noise: Images | float = 0.0
+    ) -> Images:
         """x_s = α_s D + β_s y + γ_s (c ẑ + √(1 − c²) n), with c = `kept`."""
         old = jnp.where(kept > 0, kept * self.implied_noise(x, denoised, t), 0)  # ẑ is 0 / 0 at T
         return self.path.at(s).mix(denoised, self.anchor, old + jnp.sqrt(1 - kept**2) * noise)
 
-    def level_ratio(self, t: Array, s: Array) -> Array:
+    def level_ratio(self, t: Scalar, s: Scalar) -> Scalar:
+        """(γ_s / α_s) / (γ_t / α_t)."""
         return self.path.at(s).noise_level / self.path.at(t).noise_level
 
 
 class Position(NamedTuple):
     """Where one step stands in the grid."""
 
-    t: Array
-    s: Array
-    before: Array  # the previous step's t
-    taken: Array
-    left: Array  # steps, this one included
+    t: Scalar
+    s: Scalar
+    before: Scalar  # the previous step's t
+    taken: Scalar
+    left: Scalar  # steps, this one included
 
 
 class Sampler(NamedTuple):
-    step: Callable[[Bridge, Array, Array, Position, Array], tuple[Array, Array]]  # x, the last D, noise → x, D
-    grid: Callable[[Path, Any, Any], Array]  # (path, i, intervals) → t_i
+    """A rule for one step, and the grid of times that it runs on."""
+
+    step: Callable[[Bridge, Images, Images, Position, Images], tuple[Images, Images]]  # x, the last D, noise → x, D
+    grid: Callable[[Path, Count, Count], Scalar]  # (path, i, intervals) → t_i
     calls_per_step: int = 1
 
-    def intervals(self, calls: Any) -> Any:
+    def intervals(self, calls: Count) -> Count:
         """A step with several calls makes one fewer at the end of the grid."""
         return (calls + (self.calls_per_step > 1)) // self.calls_per_step
 
     def calls(self, wanted: int) -> int:
-        return max(self.intervals(wanted), 1) * self.calls_per_step - (self.calls_per_step > 1)
+        """The network calls made when `wanted` are asked for."""
+        return max(int(self.intervals(wanted)), 1) * self.calls_per_step - (self.calls_per_step > 1)
 
 
-def sample(
-    sampler: Sampler, bridge: Bridge, noise: Callable[[Any], Array], calls: Any, loop: Loop = all_steps
-) -> Array:
-    """The translation in `calls` network calls. noise(i) is the i-th draw."""
+def sample(sampler: Sampler, bridge: Bridge, noise: Noise, calls: Count, loop: Loop = all_steps) -> Images:
+    """The translation of `bridge.anchor` [B, H, W, C] in `calls` network calls, from x_T = β_T y + γ_T z.
+
+    With a denoiser that is sure of its target, it ends there:
+
+    >>> from bridge.paths import linear
+    >>> bridge = Bridge(linear(), lambda x, t: jnp.full_like(x, 0.5), anchor=jnp.zeros((1, 1, 1, 1)))
+    >>> sample(sdb(), bridge, lambda i: jnp.ones((1, 1, 1, 1)), calls=4).item()
+    0.5
+    """
     intervals = sampler.intervals(calls)
-    start = bridge.path.at(bridge.path.end).mix(0, bridge.anchor, noise(intervals))  # y, or a diffusion's noise
-    times = partial(sampler.grid, bridge.path)
-    return integrate(sampler, bridge, start, lambda i: times(i, intervals), intervals, noise, loop)
+    first = noise(jnp.asarray(intervals))
+    start = bridge.path.at(bridge.path.end).mix(0, bridge.anchor, first)  # y, or a diffusion's noise
+    return integrate(sampler, bridge, start, lambda i: sampler.grid(bridge.path, i, intervals), intervals, noise, loop)
 
 
 def integrate(
-    sampler: Sampler,
-    bridge: Bridge,
-    x: Array,
-    times: Callable[[Any], Array],
-    intervals: Any,
-    noise: Callable[[Any], Array],
-    loop: Loop = all_steps,
-) -> Array:
+    sampler: Sampler, bridge: Bridge, x: Images, times: Times, intervals: Count, noise: Noise, loop: Loop = all_steps
+) -> Images:
     """From x at times(0) to times(intervals), on a grid of the caller's."""
 
     def advance(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -95,14 +109,19 @@ def integrate(
     return loop(intervals, advance, (x, x))[0]
 
 
-def edm_grid(path: Path, i: Any, intervals: Any, rho: float = 0.0, low: float = 1e-3) -> Array:
-    """From just below T to `low`, then 0. A `rho` of 0 is the path's own."""
+def edm_grid(path: Path, i: Count, intervals: Count, rho: float = 0.0, low: float = 1e-3) -> Scalar:
+    """From just below T to `low` in even steps of warp(t)^(1/ρ), then 0. A `rho` of 0 is the path's own.
+
+    >>> from bridge.paths import linear
+    >>> [round(edm_grid(linear(), i, 3, rho=1.0).item(), 3) for i in range(4)]
+    [1.0, 0.5, 0.001, 0.0]
+    """
     rho, share = rho or path.rho, i / jnp.maximum(intervals - 1, 1)
     first, last = (path.warp(t) ** (1 / rho) for t in (path.end * (1 - 1e-4), low))
     return jnp.where(i < intervals, path.unwarp(((1 - share) * first + share * last) ** rho), 0)
 
 
-def dbim_grid(path: Path, i: Any, intervals: Any) -> Array:
+def dbim_grid(path: Path, i: Count, intervals: Count) -> Scalar:
     """T, then evenly from just below it to almost 0."""
     share = (intervals - i) / jnp.maximum(intervals - 1, 1)
     return jnp.where(i == 0, path.end, share * path.end * (1 - 1e-3) + (1 - share) * 1e-4)
@@ -112,7 +131,7 @@ def sdb(eta: float = 1.0, rho: float = 0.0) -> Sampler:
     """Euler steps of the SDE. The last two are deterministic, so fewer than three give every seed the same image."""
     require(eta >= 0 and rho >= 0, "The sampler's eta and rho must not be negative.")
 
-    def step(bridge: Bridge, x: Array, _: Array, at: Position, noise: Array) -> tuple[Array, Array]:
+    def step(bridge: Bridge, x: Images, _: Images, at: Position, noise: Images) -> tuple[Images, Images]:
         denoised = bridge.denoise(x, at.t)
         stochastic = bridge.euler(x, denoised, at.t, at.s, eta, noise)
         return jnp.where(at.left > 2, stochastic, bridge.renoise(x, denoised, at.t, at.s)), denoised
@@ -124,7 +143,7 @@ def exact(eta: float = 1.0, rho: float = 0.0) -> Sampler:
     """The SDE integrated with D frozen. η = 0 is DBIM's deterministic step, and η = 1 is I2SB's sampler (Eq. 92)."""
     require(eta >= 0 and rho >= 0, "The sampler's eta and rho must not be negative.")
 
-    def step(bridge: Bridge, x: Array, _: Array, at: Position, noise: Array) -> tuple[Array, Array]:
+    def step(bridge: Bridge, x: Images, _: Images, at: Position, noise: Images) -> tuple[Images, Images]:
         denoised = bridge.denoise(x, at.t)
         return bridge.renoise(x, denoised, at.t, at.s, bridge.level_ratio(at.t, at.s) ** eta, noise), denoised
 
@@ -136,7 +155,7 @@ def dbim(eta: float = 0.0, order: int = 1) -> Sampler:
     require(0 <= eta <= 1 and order in (1, 2), "DBIM takes an eta in [0, 1] and an order of 1 or 2.")
     require(order == 1 or eta == 0, "DBIM's second order is deterministic. Leave out eta.")
 
-    def step(bridge: Bridge, x: Array, previous: Array, at: Position, noise: Array) -> tuple[Array, Array]:
+    def step(bridge: Bridge, x: Images, previous: Images, at: Position, noise: Images) -> tuple[Images, Images]:
         denoised, ratio = bridge.denoise(x, at.t), bridge.level_ratio(at.t, at.s)
         kept = jnp.where(at.t < bridge.path.end, jnp.sqrt(1 - eta**2 * (1 - ratio**2)), 0)
         x = bridge.renoise(x, denoised, at.t, at.s, kept, jnp.where(at.left > 1, noise, 0))
@@ -153,7 +172,7 @@ def ddbm(churn: float = 0.33, rho: float = 7.0) -> Sampler:
     """A stochastic Euler step over the share `churn` of each interval, then a Heun step of the ODE."""
     require(0 < churn < 1 and rho > 0, "DDBM's sampler takes a churn between 0 and 1, and a positive rho.")
 
-    def step(bridge: Bridge, x: Array, _: Array, at: Position, noise: Array) -> tuple[Array, Array]:
+    def step(bridge: Bridge, x: Images, _: Images, at: Position, noise: Images) -> tuple[Images, Images]:
         middle = at.t + churn * (at.s - at.t)
         x = bridge.euler(x, bridge.denoise(x, at.t), at.t, middle, 1.0, noise)
         denoised = bridge.denoise(x, middle)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from common.arrays import split_rows, uniform_rows
+from common.arrays import Keys, PerRow, split_rows, uniform_rows
 from common.errors import require
 from tim.transports import Clock
 
@@ -18,6 +18,17 @@ LONGEST_PERIOD = 16
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
+    """The intervals to train on, and the shape of the loss on each: w(t, r) L / (stop_gradient(L) + offset)^power.
+
+    L is a row's mean squared error, plus `cosine_weight` times its cosine distance.
+
+    >>> meanflow = Objective(diffusion_share=0.75, consistency_share=0.0, cosine_weight=0.0)
+    >>> meanflow.pattern, meanflow.sampler
+    (Fraction(3, 4), 'deterministic')
+    >>> Objective(diffusion_share=1.0, consistency_share=0.0).sampler
+    'euler'
+    """
+
     diffusion_share: float = 0.5  # rows with r = t
     consistency_share: float = 0.1  # rows with r = 0
     cosine_weight: float = 1.0
@@ -60,8 +71,11 @@ class Objective:
         """
         return jnp.clip(2 * (1 - progress) / self.fade - 1, 0, 1) if self.fade else 1.0
 
-    def draw_times(self, clock: Clock, keys: Array) -> tuple[Array, Array]:
-        """t and r [B]. A row's role follows its position in the period; r = 0 is drawn among the r < t rows."""
+    def draw_times(self, clock: Clock, keys: Keys) -> tuple[PerRow, PerRow]:
+        """t and r: the larger and the smaller of two draws from the clock.
+
+        A row's position in the period says whether r = t; r = 0 is drawn among the other rows.
+        """
         first_keys, second_keys, role_keys = split_rows(keys, 3)
         first, second = clock.sample(first_keys), clock.sample(second_keys)
         t, r = jnp.maximum(first, second), jnp.minimum(first, second)
@@ -72,7 +86,7 @@ class Objective:
 
 
 def segment_start(clock: Clock, t: Array, segments: int) -> Array:
-    """The last boundary of the `segments`-step sampling grid that is below t."""
+    """The last boundary of the `segments`-step sampling grid that is below t, with the shape of t."""
     boundaries = clock.shifted_time(jnp.arange(segments) / segments)
     return boundaries[(t[..., None] > boundaries[1:]).sum(-1)]
 

@@ -1,38 +1,48 @@
 """Sampling (Algorithm 2): a rule for one step t → r, and a loop whose length need not be known when it compiles."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from common.arrays import Loop, all_steps, fold_rows, normal_rows
+from common.arrays import Images, Keys, Loop, Scalar, Tree, all_steps, fold_rows, normal_rows
 from common.errors import require
 from tim.derivatives import Network
 from tim.objectives import segment_start
 from tim.transports import Clock, Transport
 
-Field = Callable[[Array, Array, Array], Array]  # the network with its condition given: f(x, t, r), t and r scalars
-Step = Callable[[Transport, Field, Array, Array, Array, Array], Array]  # (transport, f, x_t, t, r, noise) → x_r
+Count = Scalar | int  # which may be traced
+Interval = tuple[float, float]  # of unit time
+Field = Callable[[Images, Scalar, Scalar], Images]  # the network with its condition given: f(x, t, r)
+Step = Callable[[Transport, Field, Images, Scalar, Scalar, Images], Images]  # (transport, f, x_t, t, r, noise) → x_r
 
 
 class Sampler(NamedTuple):
+    """A rule for one step, and the grid that suits it."""
+
     step: Step
     period: int = 1  # the step count must be a multiple of this
     shift: float = 1.0  # below 1, the grid is finer near the data
 
     def calls(self, steps: int) -> int:
+        """The network calls made when `steps` are asked for: a multiple of the period, and at least one period."""
         return max(steps // self.period, 1) * self.period
 
 
 def sample(
-    sampler: Sampler, transport: Transport, f: Field, noise: Array, keys: Array, steps: Any, loop: Loop = all_steps
-) -> Array:
-    """Data from standard normal `noise` [B, ...] in `steps` calls.
+    sampler: Sampler, transport: Transport, f: Field, noise: Images, keys: Keys, steps: Count, loop: Loop = all_steps
+) -> Images:
+    """Data from standard normal `noise` [B, ...] in `steps` calls, at times that are even in shifted unit time.
 
-    `keys` [B] serve the stochastic samplers.
+    It starts from σ_high · noise. `keys` serve the stochastic samplers. Here all the data is at 3:
+
+    >>> from tim.transports import on_unit_clock
+    >>> ot_fm, keys = on_unit_clock(lambda t: (1 - t, t, -1, 1)), jax.random.split(jax.random.key(0), 2)
+    >>> sample(deterministic(), ot_fm, lambda x, t, r: (x - 3) / t, jnp.array([[1.0], [-1.0]]), keys, 2).tolist()
+    [[3.0], [3.0]]
     """
     clock = transport.with_shift(transport.clock.shift * sampler.shift).clock
 
@@ -44,16 +54,20 @@ def sample(
     return x / transport.at(clock.low).alpha  # EDM's x_t is scaled even at the low end
 
 
-def conditioned(network: Network, condition: Any) -> Field:
+def conditioned(network: Network, condition: object) -> Field:
+    """f(x, t, r) = network(x, t, r, condition), with t and r repeated for each row."""
     return lambda x, t, r: network(x, jnp.full(len(x), t), jnp.full(len(x), r), condition)
 
 
 def guided(
-    network: Network, clock: Clock, condition: Any, null: Any, scale: ArrayLike, interval: tuple[float, float] = (0, 1)
+    network: Network, clock: Clock, condition: Tree, null: Tree, scale: ArrayLike, interval: Interval = (0, 1)
 ) -> Field:
-    """Classifier-free guidance where t, in unit time, is inside `interval` or at its ends."""
+    """Classifier-free guidance: w f(condition) + (1 − w) f(null).
 
-    def f(x: Array, t: Array, r: Array) -> Array:
+    w is `scale` where t, in unit time, is inside `interval` or at its ends, and 1 elsewhere.
+    """
+
+    def f(x: Images, t: Scalar, r: Scalar) -> Images:
         inside = (clock.unit(t) >= interval[0] - 1e-6) & (clock.unit(t) <= interval[1] + 1e-6)
         weight = jnp.where(inside, scale, 1.0)
 
@@ -76,19 +90,20 @@ def _jump_and_diffuse(transport: Transport, f: Field, x: Array, t: Array, s: Arr
 
 
 def deterministic() -> Sampler:
+    """x_r = A x_t + B f(x_t, t, r)."""
     return Sampler(lambda transport, f, x, t, r, noise: transport.jump(x, f(x, t, r), t, r))
 
 
 def euler() -> Sampler:
-    """Asks only for r = t, as a diffusion model's sampler does."""
+    """x_r = A x_t + B f(x_t, t, t). It asks only for r = t, as a diffusion model's sampler does."""
     return Sampler(lambda transport, f, x, t, r, noise: transport.jump(x, f(x, t, t), t, r))
 
 
 def stochastic(rho: float = 0.2) -> Sampler:
-    """Jumps past r to (1 − ρ) r, and diffuses forward to r."""
+    """Jumps past r to s = (1 − ρ) r, and diffuses forward: x_r = k x_s + √(σ_r² − k² σ_s²) n, for k = α_r / α_s."""
     require(0 <= rho <= 1, f"The sampler's rho must be in [0, 1], not {rho}.")
 
-    def step(transport: Transport, f: Field, x: Array, t: Array, r: Array, noise: Array) -> Array:
+    def step(transport: Transport, f: Field, x: Images, t: Scalar, r: Scalar, noise: Images) -> Images:
         return _jump_and_diffuse(transport, f, x, t, jnp.maximum((1 - rho) * r, transport.clock.low), r, noise)
 
     return Sampler(step)
@@ -101,7 +116,7 @@ def overshoot(reach: float = 3.0, shift: float = 0.6, noise_scale: float = 1.045
     """
     require(min(reach, noise_scale) >= 0 and shift > 0, "The sampler needs reach ≥ 0, noise_scale ≥ 0 and shift > 0.")
 
-    def step(transport: Transport, f: Field, x: Array, t: Array, r: Array, noise: Array) -> Array:
+    def step(transport: Transport, f: Field, x: Images, t: Scalar, r: Scalar, noise: Images) -> Images:
         clock = transport.clock
         s = clock.time(clock.unit(r) - reach * (clock.unit(t) - clock.unit(r)))
         return _jump_and_diffuse(transport, f, x, t, jnp.minimum(s, r), r, noise_scale * noise)
@@ -113,7 +128,7 @@ def phased(segments: int = 1) -> Sampler:
     """Jumps to the start of t's segment and diffuses forward to r. One segment is a consistency model's sampler."""
     require(segments > 0, f"The sampler's segments must be positive, not {segments}.")
 
-    def step(transport: Transport, f: Field, x: Array, t: Array, r: Array, noise: Array) -> Array:
+    def step(transport: Transport, f: Field, x: Images, t: Scalar, r: Scalar, noise: Images) -> Images:
         start = segment_start(transport.clock, (t + r) / 2, segments)  # t itself may sit on a boundary
         return _jump_and_diffuse(transport, f, x, t, jnp.minimum(start, r), r, noise)
 
@@ -121,10 +136,13 @@ def phased(segments: int = 1) -> Sampler:
 
 
 def sde(rho: float = 0.2) -> Sampler:
-    """Algorithm 2, with the noise of Eq. 28. It is first order: few steps come out too wide."""
+    """Algorithm 2, with the noise of Eq. 28. It is first order: few steps come out too wide.
+
+    x_r = A x_t + B f − h ε̂ + √(2 h σ) n, where h = ρ (α σ' − α' σ) (t − r) and ε̂ is the noise that f implies.
+    """
     require(rho >= 0, f"The sampler's rho must not be negative, as {rho} is.")
 
-    def step(transport: Transport, f: Field, x: Array, t: Array, r: Array, noise: Array) -> Array:
+    def step(transport: Transport, f: Field, x: Images, t: Scalar, r: Scalar, noise: Images) -> Images:
         now, rate, output = transport.at(t), transport.rates(t), f(x, t, r)
         predicted_noise = transport.ends(x, output, t)[1]
         strength = rho * (now.alpha * rate.sigma - rate.alpha * now.sigma) * (t - r)

@@ -6,21 +6,25 @@ A transport is those four coefficients on a clock. Everything else follows by di
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from common.arrays import normal_rows, per_row, uniform_rows
+from common.arrays import Images, Keys, PerRow, Tree, normal_rows, per_row, uniform_rows
 from common.errors import require
 
 EARLIEST = 1e-6  # Options 3-6 are singular at t = 0 itself, where nothing ever starts
 LARGEST_LEVER = 1e6  # B / ∂B is unbounded as TrigFlow, EDM and Options 1-2 near the full interval
 
+Formula = Callable[[Array], tuple[ArrayLike, ArrayLike, ArrayLike, ArrayLike]]  # t → α, σ, α̂, σ̂
+
 
 class Coefficients(NamedTuple):
+    """α, σ, α̂ and σ̂, each with the shape of t."""
+
     alpha: Array
     sigma: Array
     alpha_hat: Array
@@ -28,7 +32,7 @@ class Coefficients(NamedTuple):
 
     @property
     def determinant(self) -> Array:
-        """The paper's C."""
+        """C = σ̂ α − α̂ σ."""
         return self.sigma_hat * self.alpha - self.alpha_hat * self.sigma
 
 
@@ -38,32 +42,48 @@ class Clock:
 
     low: float
     high: float
-    draw: Callable[[Array], Array]  # keys [B] → training times [B]
+    draw: Callable[[Keys], PerRow]  # training times
     c_noise: Callable[[Array], Array] = lambda t: t  # the time that the network sees
-    warp: Callable[[Any], Array] = jnp.asarray  # unit time is linear in warp(t)
+    warp: Callable[[Array | float], Array] = jnp.asarray  # unit time is linear in warp(t)
     unwarp: Callable[[Array], Array] = jnp.asarray
     shift: float = 1.0  # Eq. 48
 
     def unit(self, t: Array) -> Array:
+        """u = (w(t) − w(low)) / (w(high) − w(low)), where w is `warp`."""
         return (self.warp(t) - self.warp(self.low)) / (self.warp(self.high) - self.warp(self.low))
 
     def time(self, unit: Array) -> Array:
+        """The inverse of `unit`, clipped to [low, high]."""
         t = self.unwarp((1 - unit) * self.warp(self.low) + unit * self.warp(self.high))
         return jnp.where(unit <= 0, self.low, jnp.where(unit >= 1, self.high, t))
 
     def shifted_time(self, unit: Array) -> Array:
+        """The time at s u / (1 + (s − 1) u), where s is `shift`. Above 1, it moves times towards the noise."""
         return self.time(self.shift * unit / (1 + (self.shift - 1) * unit))
 
-    def sample(self, keys: Array) -> Array:
+    def sample(self, keys: Keys) -> PerRow:
+        """Training times, shifted and inside the range."""
         return self.shifted_time(self.unit(self.draw(keys)).clip(0, 1))
 
 
 @dataclasses.dataclass(frozen=True)
 class Transport:
-    formula: Callable[[Array], tuple[ArrayLike, ArrayLike, ArrayLike, ArrayLike]]  # t → α, σ, α̂, σ̂
+    """A way from data x to noise ε. Times are [B], or scalars that serve every row.
+
+    With the exact prediction, one jump lands on the example's own path:
+
+    >>> transport = on_unit_clock(lambda t: (1 - t, t, -1, 1))  # OT-FM
+    >>> x, noise, t = jnp.full((1, 1), 2.0), jnp.full((1, 1), -2.0), jnp.array([0.75])
+    >>> x_t, f = transport.noised(x, noise, t), transport.target(x, noise, t)
+    >>> x_t.item(), f.item(), transport.jump(x_t, f, t, jnp.zeros(1)).item()
+    (-1.0, -4.0, 2.0)
+    """
+
+    formula: Formula
     clock: Clock
 
     def at(self, t: ArrayLike) -> Coefficients:
+        """The coefficients at t, of any shape."""
         t = jnp.asarray(t, float)
         return Coefficients(*(jnp.zeros_like(t) + value for value in self.formula(t)))
 
@@ -71,66 +91,72 @@ class Transport:
         """The coefficients' derivatives in t."""
         return _derivative(self.at, t)
 
-    def noised(self, x: Array, noise: Array, t: Array) -> Array:
+    def noised(self, x: Images, noise: Images, t: PerRow) -> Images:
+        """x_t = α x + σ ε."""
         now = self.at(t)
         return mix(now.alpha, x, now.sigma, noise)
 
-    def target(self, x: Array, noise: Array, t: Array) -> Array:
-        """What the network predicts at r = t."""
+    def target(self, x: Images, noise: Images, t: PerRow) -> Images:
+        """α̂ x + σ̂ ε, which the network predicts at r = t."""
         now = self.at(t)
         return mix(now.alpha_hat, x, now.sigma_hat, noise)
 
-    def ends(self, x_t: Array, f: Array, t: Array) -> tuple[Array, Array]:
-        """The x and ε that x_t and an r = t prediction imply."""
+    def ends(self, x_t: Images, f: Images, t: PerRow) -> tuple[Images, Images]:
+        """x = (σ̂ x_t − σ f) / C and ε = (α f − α̂ x_t) / C, as an r = t prediction f implies them."""
         now = self.at(jnp.maximum(t, EARLIEST))
         alpha, sigma, alpha_hat, sigma_hat = (value / now.determinant for value in now)
         return mix(sigma_hat, x_t, -sigma, f), mix(-alpha_hat, x_t, alpha, f)
 
     def transition(self, t: Array, r: Array) -> tuple[Array, Array]:
-        """A and B of the jump x_r = A x_t + B f."""
+        """A = (α_r σ̂_t − σ_r α̂_t) / C_t and B = (σ_r α_t − α_r σ_t) / C_t, each with the shape of t."""
         now, then = self.at(jnp.where(t < EARLIEST, EARLIEST, t)), self.at(r)
         a = (then.alpha * now.sigma_hat - then.sigma * now.alpha_hat) / now.determinant
         b = (then.sigma * now.alpha - then.alpha * now.sigma) / now.determinant
         return a, b
 
-    def jump(self, x_t: Array, f: Array, t: Array, r: Array) -> Array:
+    def jump(self, x_t: Images, f: Images, t: PerRow, r: PerRow) -> Images:
+        """x_r = A x_t + B f, with A and B from `transition`."""
         a, b = self.transition(t, r)
         return mix(a, x_t, b, f)
 
     def lever(self, t: Array, r: Array) -> Array:
-        """B / ∂_t B, which scales the derivative in the target. It is positive for r < t."""
+        """B / ∂_t B, which scales the derivative in the target. It is positive for r < t, and t − r for OT-FM."""
         b, rate = self.transition(t, r)[1], _derivative(lambda t: self.transition(t, r)[1], t)
         return jnp.where(r < t, jnp.minimum(jnp.abs(b / rate), LARGEST_LEVER), 0)
 
     def with_shift(self, shift: float) -> "Transport":
+        """The same coefficients, on a clock with this `shift`."""
         return Transport(self.formula, dataclasses.replace(self.clock, shift=shift))
 
 
-def mix(a: ArrayLike, x: Array, b: ArrayLike, y: Array) -> Array:
+def mix(a: ArrayLike, x: Images, b: ArrayLike, y: Images) -> Images:
     """a x + b y, with a and b given for each row."""
     return per_row(a, x) * x + per_row(b, y) * y
 
 
-def _derivative(function: Callable[[Array], Any], t: Array) -> Any:
+def _derivative(function: Callable[[Array], Tree], t: Array) -> Tree:
     t = jnp.maximum(jnp.asarray(t, float), EARLIEST)
     return jax.jvp(function, (t,), (jnp.ones_like(t),))[1]
 
 
-def _log_normal(keys: Array, mean: float, std: float) -> Array:
+def _log_normal(keys: Keys, mean: float, std: float) -> PerRow:
     return jnp.exp(mean + std * normal_rows(keys))
 
 
-def on_unit_clock(formula: Callable[[Array], Any], mean: float = -0.4, std: float = 1.0) -> Transport:
+def on_unit_clock(formula: Formula, mean: float = -0.4, std: float = 1.0) -> Transport:
     """Times in [0, 1] with t / (1 − t) log-normal, as OT-FM draws them."""
     return Transport(formula, Clock(0, 1, lambda keys: jax.nn.sigmoid(mean + std * normal_rows(keys))))
 
 
 def trigflow(mean: float = -1.0, std: float = 1.6, sigma_data: float = 0.5) -> Transport:
+    """α = cos t, σ = sin t, α̂ = −sin t and σ̂ = cos t on [0, π/2], with σ_data tan t log-normal."""
     clock = Clock(0, jnp.pi / 2, lambda keys: jnp.arctan(_log_normal(keys, mean, std) / sigma_data))
     return Transport(lambda t: (jnp.cos(t), jnp.sin(t), -jnp.sin(t), jnp.cos(t)), clock)
 
 
 def edm(mean: float = -1.2, std: float = 1.2, sigma_data: float = 0.5) -> Transport:
+    """α = 1 / √(t² + σ_data²), σ = t α, α̂ = t α / σ_data and σ̂ = −σ_data α on [0.01, 80], with t log-normal."""
+
     def formula(t: Array) -> tuple[Array, Array, Array, Array]:  # Eq. 32; Table 11's α lacks the root
         alpha = jax.lax.rsqrt(t**2 + sigma_data**2)
         return alpha, t * alpha, t * alpha / sigma_data, -sigma_data * alpha
@@ -140,6 +166,8 @@ def edm(mean: float = -1.2, std: float = 1.2, sigma_data: float = 0.5) -> Transp
 
 
 def vp(beta_d: float = 19.9, beta_min: float = 0.1, time_scale: float = 999.0) -> Transport:
+    """α = exp(−β_d t² / 4 − β_min t / 2) and σ = √(1 − α²), with t uniform on [1e-5, 1]. The network predicts ε."""
+
     def formula(t: Array) -> tuple[Array, Array, float, float]:
         log_growth = beta_d * t**2 / 2 + beta_min * t  # ln(β² + 1)
         return jnp.exp(-log_growth / 2), jnp.sqrt(-jnp.expm1(-log_growth)), 0, 1
@@ -148,9 +176,10 @@ def vp(beta_d: float = 19.9, beta_min: float = 0.1, time_scale: float = 999.0) -
 
 
 def ve(sigma_min: float = 0.02, sigma_max: float = 100.0) -> Transport:
+    """α = 1 and σ = t, with t log-uniform on [σ_min, σ_max]. The network predicts −ε."""
     require(0 < sigma_min < sigma_max, "ve needs 0 < sigma_min < sigma_max.")
 
-    def draw(keys: Array) -> Array:
+    def draw(keys: Keys) -> PerRow:
         return sigma_min * (sigma_max / sigma_min) ** uniform_rows(keys)
 
     clock = Clock(sigma_min, sigma_max, draw, lambda t: jnp.log(t / 2), jnp.log, jnp.exp)

@@ -1,4 +1,10 @@
-"""Time weights (Table 12): w(t, r) = k(τ(t) − τ(r)), for t and r in unit time."""
+"""Time weights (Table 12): w(t, r) = k(τ(t) − τ(r)), for t and r in unit time.
+
+The kernel k is the choice's name, and τ is its `warp`. With k(gap) = 1 / (σ_data + gap) and τ(t) = t:
+
+>>> WEIGHTINGS["reciprocal"](warp="t")(jnp.array([0.5, 1.0]), jnp.array([0.5, 0.0])).tolist()
+[1.0, 0.5]
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,9 +12,10 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array
 
+from common.arrays import PerRow
 from common.errors import unknown
 
-Weighting = Callable[[Array, Array], Array]
+Weighting = Callable[[PerRow, PerRow], PerRow]
 
 WARPS: dict[str, Callable[[Array], Array]] = {
     "t": lambda t: t,
