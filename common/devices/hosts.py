@@ -13,8 +13,10 @@ _TASK_COUNTS = {"SLURM_STEP_NUM_TASKS": "SLURM", "OMPI_COMM_WORLD_SIZE": "Open M
 
 def join(coordinator: str | None, count: int | None, index: int | None) -> None:
     """`auto` asks Cloud TPU, SLURM or Open MPI, `none` stays alone, and anything else is the first host's address."""
-    if coordinator is None:
-        _require_alone()
+    for variable, launcher in _TASK_COUNTS.items():
+        if coordinator is None and (tasks := os.environ.get(variable, "1")) != "1":
+            fix = "Add --coordinator=auto to make them one job, or --coordinator=none if each has work of its own."
+            raise UserError(f"This is one of {tasks} tasks of {launcher}. {fix}")
     if coordinator in (None, "none"):
         # A TPU pod's runtime joins the devices by itself, but not the processes.
         alone = jax.process_count() == 1 or jax.distributed.is_initialized()
@@ -33,15 +35,6 @@ def join(coordinator: str | None, count: int | None, index: int | None) -> None:
         options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": bind}
         jax.distributed.initialize(coordinator, count, index, **options)  # type: ignore[arg-type]
     barrier("joined")  # now, since the first exchange times out if some host is still reading its data
-
-
-def _require_alone() -> None:
-    for variable, launcher in _TASK_COUNTS.items():
-        require(
-            os.environ.get(variable, "1") == "1",
-            f"This is one of {os.environ.get(variable)} tasks of {launcher}. Add --coordinator=auto to make them one "
-            "job, or --coordinator=none if each has work of its own.",
-        )
 
 
 def barrier(name: str) -> None:

@@ -12,10 +12,12 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from common.arrays import Params, PerRow, Scalar, Tree
 from common.devices import topology
 from common.errors import require
 from common.networks.backend import compiler
-from common.networks.blueprint import Params
+
+Specs = P | tuple["Specs", ...] | dict[str, P]  # how each argument or result is split
 
 AXES = ("data", "fsdp")
 OUT_OF_MEMORY = (
@@ -39,40 +41,40 @@ class Layout:
     def by_row(self) -> NamedSharding:
         return NamedSharding(self.mesh, P(AXES))
 
-    def specs(self, tree: Any) -> Any:
-        """Each array is split along its longest axis that fsdp divides."""
+    def specs(self, tree: object) -> Any:
+        """Each array is split along its longest axis that fsdp divides. The result has the structure of `tree`."""
 
-        def spec(array: Any) -> P:
+        def spec(array: jax.Array | jax.ShapeDtypeStruct) -> P:
             shards = self.mesh.shape["fsdp"]
             sides = [side * (side % shards == 0) for side in array.shape]
             return P(*[None] * int(np.argmax(sides)), "fsdp") if shards > 1 and any(sides) else P()
 
         return jax.tree.map(spec, tree)
 
-    def shardings(self, tree: Any) -> Any:
+    def shardings(self, tree: object) -> Any:
         return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), self.specs(tree))
 
-    def put_batch(self, local_rows: Any) -> Any:
+    def put_batch(self, local_rows: object) -> Any:
         return jax.tree.map(lambda x: jax.make_array_from_process_local_data(self.by_row, x), local_rows)
 
-    def compile(self, step: Callable[..., Any], state: Any) -> Any:
+    def compile(self, step: Callable[..., object], state: object) -> jax.stages.Wrapped:
         """`step` is (state, frozen, batch) → (state, metrics)."""
         return compiler.jit(step, donate_argnums=0, out_shardings=(self.shardings(state), self.replicated))
 
-    def enter(self, tree: Any) -> Any:
+    def enter(self, tree: Tree) -> Tree:
         """Arrays on the mesh → what the compiled step takes."""
         return tree
 
-    def leave(self, tree: Any) -> Any:
+    def leave(self, tree: Tree) -> Tree:
         return tree
 
-    def on_each_device(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+    def on_each_device(self, function: Callable[..., Tree], in_specs: Specs, out_specs: Specs) -> Callable[..., Tree]:
         """`function` sees one device's part of each array, and nothing travels but what it sends."""
         return jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
     # The rest is called on each device.
 
-    def row_indices(self, count: int) -> jax.Array:
+    def row_indices(self, count: int) -> PerRow:
         """Where this device's `count` rows are in the batch, of which each host reads one slice."""
         ranks = np.argsort(np.argsort([device.process_index for device in self.mesh.devices.flat], kind="stable"))
         return jnp.asarray(ranks)[jax.lax.axis_index(self.axes)] * count + jnp.arange(count)
@@ -83,7 +85,7 @@ class Layout:
 
         return jax.tree.map(gather, shards, specs)
 
-    def mean(self, tree: Any, specs: Any) -> Any:
+    def mean(self, tree: Tree, specs: Specs) -> Tree:
         """Over the devices, in float32. Arrays travel in their own type, and each device gets only its shard."""
 
         def mean(x: jax.Array, spec: P) -> jax.Array:
@@ -94,7 +96,7 @@ class Layout:
 
         return jax.tree.map(mean, tree, specs)
 
-    def norm(self, shards: Params, specs: dict[str, P]) -> jax.Array:
+    def norm(self, shards: Params, specs: dict[str, P]) -> Scalar:
         """Of all the arrays together."""
         parts = []
         for name, x in shards.items():
@@ -109,24 +111,24 @@ class PmapLayout(Layout):
 
     axes = ("devices",)
 
-    def put_batch(self, local_rows: Any) -> Any:
+    def put_batch(self, local_rows: object) -> Any:
         by_device = NamedSharding(self._local_mesh, P("devices"))
         count = jax.local_device_count()
         return jax.tree.map(lambda x: jax.device_put(x.reshape(count, -1, *x.shape[1:]), by_device), local_rows)
 
-    def compile(self, step: Callable[..., Any], state: Any) -> Any:
+    def compile(self, step: Callable[..., object], state: object) -> jax.stages.Wrapped:
         return jax.pmap(step, "devices", in_axes=(None, None, 0), out_axes=None, donate_argnums=0)
 
-    def enter(self, tree: Any) -> Any:
+    def enter(self, tree: Tree) -> Tree:
         return _rewrapped(tree, NamedSharding(self._local_mesh, P()))
 
-    def leave(self, tree: Any) -> Any:
+    def leave(self, tree: Tree) -> Tree:
         return _rewrapped(tree, self.replicated)
 
-    def on_each_device(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+    def on_each_device(self, function: Callable[..., Tree], in_specs: Specs, out_specs: Specs) -> Callable[..., Tree]:
         return function
 
-    def row_indices(self, count: int) -> jax.Array:
+    def row_indices(self, count: int) -> PerRow:
         return jax.lax.axis_index(self.axes) * count + jnp.arange(count)
 
     @functools.cached_property
@@ -134,7 +136,7 @@ class PmapLayout(Layout):
         return Mesh(np.array(jax.local_devices()), ("devices",))
 
 
-def _rewrapped(tree: Any, sharding: NamedSharding) -> Any:
+def _rewrapped(tree: Tree, sharding: NamedSharding) -> Tree:
     """The same replicas, seen as this process's arrays or as all processes'."""
 
     def rewrap(x: jax.Array) -> jax.Array:
@@ -154,16 +156,16 @@ def mesh(fsdp: int = 1) -> Layout:
 LAYOUTS: dict[str, Callable[..., Layout]] = {"mesh": mesh, "pmap": lambda: PmapLayout(_mesh(1))}
 
 
-def put(tree: Any, sharding: Any) -> Any:
+def put(tree: object, sharding: object) -> Any:
     """Arrays that every host has whole → the mesh. `sharding` is one for all, or a tree."""
 
-    def place(sharding: NamedSharding, part: Any) -> Any:
+    def place(sharding: NamedSharding, part: Tree) -> Tree:
         return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, sharding, lambda index: x[index]), part)
 
     return jax.tree.map(place, sharding, tree)
 
 
-def bytes_per_device(tree: Any, shardings: Any) -> int:
+def bytes_per_device(tree: object, shardings: object) -> int:
     pairs = zip(jax.tree.leaves(tree), jax.tree.leaves(shardings), strict=True)
     return sum(int(np.prod(sharding.shard_shape(x.shape))) * x.dtype.itemsize for x, sharding in pairs)
 

@@ -4,7 +4,6 @@ import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any
 
 import jax
 import numpy as np
@@ -12,11 +11,11 @@ from jax.experimental import mesh_utils
 
 from common.errors import require
 
-_imagined: ContextVar[Sequence[Any]] = ContextVar("devices", default=())
+_imagined: ContextVar[Sequence[jax.Device]] = ContextVar("devices", default=())
 
 
 @contextlib.contextmanager
-def imagining(devices: Sequence[Any]) -> Iterator[None]:
+def imagining(devices: Sequence[jax.Device]) -> Iterator[None]:
     """Meshes are made of these devices, which need not exist."""
     token = _imagined.set(devices)
     try:

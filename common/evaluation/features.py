@@ -13,12 +13,12 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from common.arrays import Params
 from common.data import to_float
 from common.devices.parallel import put
 from common.errors import require
 from common.evaluation import inception as inception_network
-from common.evaluation.storage import Arrays
-from common.networks.blueprint import Params
+from common.evaluation.image_sets import Arrays
 from common.pretrained import dinov2 as dinov2_network
 
 MAX_PIXEL_WIDTH = 4096  # the covariance grows with its square, and the Fréchet distance's cost with its cube
@@ -54,9 +54,13 @@ class FeatureNetwork:
         return digest.hexdigest()[:16] if params else "none"
 
     def embed(self, images: Iterable[np.ndarray]) -> Iterator[Arrays]:
-        """Single images → batches of outputs, in order. Short batches are padded, so a shape compiles once.
+        """Single uint8 images [H, W, C] → batches of outputs [B, D], in order.
 
-        Every host gives the same images and gets all the outputs, and each device computes its share.
+        Short batches are padded, so a shape compiles once. Every host gives the same images and gets all the outputs,
+        and each device computes its share.
+
+        >>> next(pixels().embed(np.zeros((5, 2, 2, 3), np.uint8)))["features"].shape
+        (5, 12)
         """
         apply, params, mesh = self._loaded
         size = self.device_batch * mesh.size
@@ -78,7 +82,7 @@ def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
 
 
 def pixels() -> FeatureNetwork:
-    """The image itself, in [−1, 1]."""
+    """The image itself, in [−1, 1]: `features` [B, H · W · C]."""
 
     def apply(_: Params, images: Array) -> dict[str, Array]:
         return {"features": to_float(images).reshape(len(images), -1)}
@@ -87,7 +91,7 @@ def pixels() -> FeatureNetwork:
 
 
 def inception(weights: str = "") -> FeatureNetwork:
-    """FID's network. Without `weights`, the public file is downloaded once."""
+    """FID's network: `features` [B, 2048]. Without `weights`, the public file is downloaded once."""
 
     def load() -> tuple[Apply, Params]:
         blueprint, params = inception_network.load(weights)
@@ -97,15 +101,11 @@ def inception(weights: str = "") -> FeatureNetwork:
 
 
 def dinov2(name: str = "facebook/dinov2-base") -> FeatureNetwork:
-    """`name` is a Hugging Face model or a folder."""
+    """The class token: `features` [B, 768] for the base model. `name` is a Hugging Face model or a folder."""
 
     def load() -> tuple[Apply, Params]:
         encoder = dinov2_network.dinov2(name)
-
-        def apply(params: Params, images: Array) -> dict[str, Array]:
-            return {"features": encoder.image_features(params, to_float(images))}
-
-        return apply, encoder.load()
+        return lambda params, images: {"features": encoder.image_features(params, to_float(images))}, encoder.load()
 
     return FeatureNetwork(f"dinov2({name!r})", "antialiased bicubic to 224 px", load)
 
@@ -114,4 +114,5 @@ FEATURES: dict[str, Callable[..., FeatureNetwork]] = {"pixels": pixels, "incepti
 
 
 def default_features(height: int, width: int, channels: int) -> str:
+    """Pixels for tiny images, and Inception for the rest."""
     return "pixels" if height * width * channels <= TINY_PIXEL_WIDTH else "inception"

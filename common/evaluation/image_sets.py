@@ -13,7 +13,8 @@ from etils import epath
 
 from common.data import Batch
 from common.errors import UserError, require
-from common.evaluation.storage import Arrays
+
+Arrays = dict[str, np.ndarray]
 
 BATCH_BYTES = 2**24
 STATISTICS = ("mu", "sigma", "mu_s", "sigma_s")
@@ -27,7 +28,7 @@ class ImageSet(NamedTuple):
 
 
 def read_npz(path: epath.PathLike) -> ImageSet:
-    """The images `arr_0` of a .npz file, with its `sources` as `source_id`."""
+    """A .npz file's images `arr_0`, uint8 [N, H, W] or [N, H, W, 1 or 3], with its `sources` [N] as `source_id`."""
     path = epath.Path(path)
     require(path.exists() and not path.is_dir(), f"There is no .npz file at {path}.")
     with _open(path) as archive:

@@ -11,8 +11,9 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from common.arrays import Params
 from common.errors import UserError, require
-from common.networks.blueprint import Blueprint, Params
+from common.networks.blueprint import Blueprint
 from common.storage.cache import cache_dir
 from common.storage.weights import from_torch, read_tensors, renamer
 

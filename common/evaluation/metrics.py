@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from common.arrays import padded_indices
+from common.arrays import Images, PerRow, padded_indices
 
 NEIGHBOURS = 3
 BLOCK_PAIRS = 2**23  # pairs of points in memory at a time
 
 
 class Moments:
-    """A running mean and covariance, in float64."""
+    """A running mean [D] and unbiased covariance [D, D] of batches of features [N, D], in float64."""
 
     def __init__(self, width: int):
         self.count, self.mean, self._scatter = 0, np.zeros(width), np.zeros((width, width))
@@ -33,20 +33,32 @@ class Moments:
 
 
 def covariance_root(covariance: np.ndarray) -> np.ndarray:
-    """R with R Rᵀ = covariance, which may be singular."""
+    """R [D, D] with R Rᵀ = covariance, which may be singular."""
     values, vectors = np.linalg.eigh(covariance.astype(np.float64))
     return vectors * np.sqrt(values.clip(0))
 
 
 def frechet(samples: Moments, mean: np.ndarray, root: np.ndarray) -> float:
-    """‖μ − μ'‖² + tr(Σ + Σ' − 2 √(Σ Σ')), for Σ' = R Rᵀ. The symmetric Rᵀ Σ R has the eigenvalues of Σ Σ'."""
+    """‖μ − μ'‖² + tr(Σ + Σ' − 2 √(Σ Σ')), for μ' = `mean` [D] and Σ' = R Rᵀ with R = `root` [D, D].
+
+    The symmetric Rᵀ Σ R has the eigenvalues of Σ Σ'. Here the means are 3 apart, and the spreads 1:
+
+    >>> samples = Moments(1)
+    >>> samples.add(np.array([[-1.0], [0.0], [1.0]]))
+    >>> frechet(samples, np.array([3.0]), covariance_root(np.array([[4.0]])))
+    10.0
+    """
     covariance = samples.covariance
     overlap = np.sqrt(np.linalg.eigvalsh(root.T @ covariance @ root).clip(0)).sum()
     return max(0.0, float(((samples.mean - mean) ** 2).sum() + covariance.trace() + (root**2).sum() - 2 * overlap))
 
 
 def inception_score(logits: np.ndarray, split_size: int = 5000) -> float:
-    """exp E KL(p(y|x) ‖ p(y)), averaged over consecutive splits."""
+    """exp E KL(p(y|x) ‖ p(y)) from logits [N, classes], averaged over consecutive splits.
+
+    >>> round(inception_score(100 * np.eye(3)), 6)  # three images, each surely of its own class
+    3.0
+    """
     from scipy.special import rel_entr, softmax
 
     splits = np.split(logits, range(split_size, len(logits), split_size))
@@ -63,6 +75,7 @@ class Cloud(NamedTuple):
 
 
 def cloud(points: np.ndarray) -> Cloud:
+    """Of features [N, D], with N ≥ 4."""
     count, width = points.shape
     on_device, radii = jnp.asarray(points), []
     total = -((np.einsum("nd,nd->n", points, points, dtype=np.float64) / width + 1) ** 3).sum()
@@ -74,7 +87,16 @@ def cloud(points: np.ndarray) -> Cloud:
 
 
 def kid_precision_recall(samples: Cloud, reference: Cloud) -> dict[str, float]:
-    """KID (Bińkowski et al. 2018) over all pairs; precision and recall (Kynkäänniemi et al. 2019). One pass for all."""
+    """KID (Bińkowski et al. 2018) over all pairs, and precision and recall (Kynkäänniemi et al. 2019), in one pass.
+
+    KID = E k(x, x') + E k(y, y') − 2 E k(x, y), with k(x, y) = (x · y / D + 1)³. Precision is the share of samples
+    inside some reference point's ball, which reaches its third nearest neighbour. Recall swaps the two sets.
+
+    >>> points = np.arange(4, dtype=np.float32)[:, None]
+    >>> scores = kid_precision_recall(cloud(points + 5), cloud(points))
+    >>> scores["precision"], scores["recall"]
+    (0.5, 0.5)
+    """
     count, reference_count = len(samples.points), len(reference.points)
     on_device = jax.device_put((reference.points, reference.radii))
     total, precise, recalled = 0.0, 0, np.zeros(reference_count, bool)
@@ -116,7 +138,11 @@ def _between(x: Array, x_radii: Array, y: Array, y_radii: Array) -> tuple[Array,
 
 
 def afd(features: np.ndarray, source_ids: np.ndarray) -> float | None:
-    """SDB's diversity: the mean distance between images of one source, averaged over sources that have several."""
+    """SDB's diversity: the mean distance between images of one source, averaged over sources that have several.
+
+    >>> afd(np.array([[0.0, 0.0], [3.0, 4.0], [9.0, 9.0]]), source_ids=np.array([0, 0, 1]))  # [N, D] and [N]
+    5.0
+    """
     from scipy.spatial.distance import pdist
 
     order = np.argsort(source_ids, kind="stable")
@@ -126,19 +152,27 @@ def afd(features: np.ndarray, source_ids: np.ndarray) -> float | None:
 
 
 @jax.jit
-def mse(x: Array, y: Array) -> Array:
-    """One value for each pair of images in [−1, 1]."""
+def mse(x: Images, y: Images) -> PerRow:
+    """The mean of (x − y)², for each pair of images in [−1, 1]."""
     return ((x - y) ** 2).mean((1, 2, 3))
 
 
 def psnr(mean_squared_error: float) -> float | None:
-    """In decibels, for pixels in [−1, 1]. None for equal images, as JSON has no infinity."""
+    """10 log₁₀(4 / MSE) decibels, for pixels in [−1, 1]. None for equal images, as JSON has no infinity.
+
+    >>> psnr(0.04)
+    20.0
+    """
     return float(10 * np.log10(4 / mean_squared_error)) if mean_squared_error else None
 
 
 @jax.jit
-def ssim(x: Array, y: Array) -> Array:
-    """Wang et al. 2004, for each pair of images in [−1, 1]. The 11 px Gaussian window shrinks to fit small images."""
+def ssim(x: Images, y: Images) -> PerRow:
+    """Wang et al. 2004, for each pair of images in [−1, 1]. The 11 px Gaussian window shrinks to fit small images.
+
+    The mean over windows of (2 μ_x μ_y + c₁) (2 σ_xy + c₂) / ((μ_x² + μ_y² + c₁) (σ_x² + σ_y² + c₂)), on pixels
+    scaled to [0, 1], with c₁ = 0.01² and c₂ = 0.03².
+    """
     radius = min(5, (min(x.shape[1:3]) - 1) // 2)
     window = np.exp(-0.5 * (np.linspace(-1, 1, 2 * radius + 1) / 0.3) ** 2)  # σ = 1.5 at radius 5
     down, across = (

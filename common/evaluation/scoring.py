@@ -1,8 +1,10 @@
 """Scores a stream of images against a reference set, and says how the score was made."""
 
 import collections
+import contextlib
 import functools
 import hashlib
+import zipfile
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,12 +13,14 @@ import numpy as np
 from common.arrays import padded_indices
 from common.choices import choose
 from common.data import Batch, to_float
+from common.devices.hosts import on_all_hosts
 from common.errors import require
 from common.evaluation import metrics
 from common.evaluation.features import FEATURES, chunks
-from common.evaluation.image_sets import ImageSet, read_npz
-from common.evaluation.storage import Arrays, cached_arrays
+from common.evaluation.image_sets import Arrays, ImageSet, read_npz
+from common.log import log
 from common.storage.cache import cache_dir
+from common.storage.files import open_atomically
 
 __all__ = ["ImageSet", "Scorer", "read_npz"]
 
@@ -26,14 +30,25 @@ GAUSSIANS = {"features": ("mu", "sigma"), "spatial": ("mu_s", "sigma_s")}  # out
 
 
 class Scorer:
-    """Making one only checks the choice of `features`. The reference is read at the first score, or from the cache."""
+    """Making one only checks the choice of `features`. The reference is read at the first score, or from the cache.
+
+    >>> images = np.random.default_rng(0).integers(0, 256, (16, 2, 2, 1), np.uint8)
+    >>> reference = ImageSet("noise", fingerprint="seed 0", batches=lambda: iter([{"image": images}]))
+    >>> scores = Scorer("pixels", reference).score([{"image": images}])
+    >>> round(scores["frechet"], 6), scores["precision"], scores["count"]
+    (0.0, 1.0, 16)
+    """
 
     def __init__(self, features: str, reference: ImageSet):
         self.network = choose(FEATURES, features, "features")
         self.reference = reference
 
     def score(self, batches: Iterable[Batch]) -> dict[str, Any]:
-        """Batches hold uint8 `image`, and optionally `source_id` (for AFD) and uint8 `target` (for MSE, PSNR, SSIM)."""
+        """The metrics by name, with the `count`, the `protocol` and perhaps a `warning`.
+
+        Batches hold `image`, uint8 [B, H, W, C]. With `source_id` [B] they also get AFD, and with a `target` like
+        `image`, MSE, PSNR and SSIM.
+        """
         reference = self._reference  # first, so that a bad one costs no sampling
         rows: dict[str, list[np.ndarray]] = collections.defaultdict(list)
         moments: dict[str, metrics.Moments] = {}
@@ -49,7 +64,7 @@ class Scorer:
             name: metrics.frechet(moments[name], reference[f"{name}_mean"], reference[f"{name}_root"])
             for name in moments
         }
-        scores: dict[str, Any] = {"frechet": distances["features"]}
+        scores: dict[str, float | str | None] = {"frechet": distances["features"]}
         if self.network.name == "inception":
             inception_score = metrics.inception_score(columns["logits"])
             scores |= {"fid": distances["features"], "sfid": distances["spatial"], "inception_score": inception_score}
@@ -72,7 +87,7 @@ class Scorer:
         """Reads it now, if it was not yet. Returns its size."""
         return int(self._reference["count"])
 
-    def _protocol(self, count: int) -> dict[str, Any]:
+    def _protocol(self, count: int) -> dict[str, str | int]:
         return {
             "version": PROTOCOL_VERSION,
             "features": self.network.name,
@@ -87,9 +102,21 @@ class Scorer:
 
     @functools.cached_property
     def _reference(self) -> Arrays:
+        """Its summary. A missing, damaged or unwritable cache costs time and nothing else."""
         network = self.network
         key = _digest(self.reference.fingerprint, network.name, network.weights_digest, PROTOCOL_VERSION)
-        return cached_arrays(cache_dir() / "statistics" / f"{key}.npz", self._summarise_reference)
+        path, summary = cache_dir() / "statistics" / f"{key}.npz", {}
+        with contextlib.suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), path.open("rb") as stored:
+            summary = dict(np.load(stored))
+        if on_all_hosts(bool(summary)):  # they compute together
+            return summary
+        summary = self._summarise_reference()
+        try:
+            with open_atomically(path) as file:
+                np.savez(file, allow_pickle=False, **summary)
+        except OSError as error:
+            log.warning("Statistics are not cached (%s). Set ANYSTEP_CACHE to a writable folder.", error)
+        return summary
 
     def _summarise_reference(self) -> Arrays:
         moments: dict[str, metrics.Moments] = {}

@@ -2,9 +2,9 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
+from jax.extend.core import Primitive
 
 from common.networks.backend.attention import ATTENDED
 from common.networks.backend.cpu_matmul import PRODUCT
@@ -12,7 +12,7 @@ from common.networks.backend.cpu_matmul import PRODUCT
 Remat = bool | str  # nothing, "elementwise" or everything
 
 
-def _is_product(primitive: Any, *operands: Any, **settings: Any) -> bool:
+def _is_product(primitive: Primitive, *operands: object, **settings: object) -> bool:
     products = PRODUCT, jax.lax.dot_general_p, jax.lax.conv_general_dilated_p
     return primitive in products or settings.get("name") == ATTENDED
 

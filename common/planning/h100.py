@@ -74,6 +74,6 @@ def imagined(count: int) -> Iterator[None]:
         yield
 
 
-def compiled(jitted: Any, *shapes: Any) -> Any:
+def compiled(jitted: jax.stages.Wrapped, *shapes: object) -> jax.stages.Compiled:
     # Triton's products need a device to choose their tiles on, so cuBLAS takes them all.
     return jitted.lower(*shapes).compile({"xla_gpu_enable_triton_gemm": False})

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from common.arrays import Images, Params, Shapes
 from common.errors import require
 from common.networks.backend.arithmetic import operand_dtype
-from common.networks.blueprint import Blueprint, Params
+from common.networks.blueprint import Blueprint
 from common.pretrained import dc_ae, hub, sd_vae
 from common.pretrained.tiling import tiled
 from common.storage.weights import read_tensors
@@ -20,6 +21,13 @@ from common.storage.weights import read_tensors
 
 @dataclasses.dataclass(frozen=True)
 class Autoencoder:
+    """Images [B, H, W, 3] ↔ latents [B, H / stride, W / stride, channels]. It holds no weights: the `load_*` give them.
+
+    >>> vae = AUTOENCODERS["sd_vae"]()
+    >>> vae.stride, vae.channels, vae.scaling_factor
+    (8, 4, 0.18215)
+    """
+
     name: str
     stride: int
     channels: int
@@ -29,11 +37,11 @@ class Autoencoder:
     config: hub.Config = dataclasses.field(repr=False, hash=False)
 
     @functools.cached_property
-    def encoder_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+    def encoder_shapes(self) -> Shapes:
         return self._blueprint(self.port.Encoder).shapes
 
     @functools.cached_property
-    def decoder_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+    def decoder_shapes(self) -> Shapes:
         return self._blueprint(self.port.Decoder).shapes
 
     def load_encoder(self) -> Params:
@@ -42,8 +50,8 @@ class Autoencoder:
     def load_decoder(self) -> Params:
         return self._load("decoder", self.decoder_shapes)
 
-    def encode(self, params: Params, images: Array, dtype: DTypeLike = jnp.float32) -> tuple[Array, Array | None]:
-        """The latents' mean and, if the model has a posterior, their standard deviation."""
+    def encode(self, params: Params, images: Images, dtype: DTypeLike = jnp.float32) -> tuple[Images, Images | None]:
+        """The latents' mean and, if the model has a posterior, their standard deviation, both × `scaling_factor`."""
         _, height, width, channels = images.shape
         require(channels in (1, 3), f"{self.name} reads grey or RGB images, not {channels} channels.")
         message = f"{self.name} cannot encode {height}x{width} pixels. Use sizes that are multiples of {self.stride}."
@@ -53,8 +61,8 @@ class Autoencoder:
         mean, std = jnp.split(moments, [self.channels], -1)
         return mean, std if std.shape[-1] else None
 
-    def decode(self, params: Params, latents: Array, dtype: DTypeLike = jnp.float32) -> Array:
-        """RGB images, not clipped."""
+    def decode(self, params: Params, latents: Images, dtype: DTypeLike = jnp.float32) -> Images:
+        """decoder(latents / scaling_factor): RGB images, not clipped."""
         return self._run(self.port.Decoder, params, latents / self.scaling_factor, dtype, cell=1)
 
     def _run(self, network: type, params: Params, x: Array, dtype: DTypeLike, cell: int) -> Array:
@@ -66,7 +74,7 @@ class Autoencoder:
     def _blueprint(self, network: type, dtype: DTypeLike = jnp.float32) -> Blueprint:
         return Blueprint(lambda rngs: network(self.config, dtype=dtype, rngs=rngs))
 
-    def _load(self, half: str, shapes: Params) -> Params:
+    def _load(self, half: str, shapes: Shapes) -> Params:
         tensors = read_tensors(hub.fetch(self.name, "diffusion_pytorch_model.safetensors"))
         return self.port.convert(shapes, tensors, half)
 

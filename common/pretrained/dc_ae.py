@@ -1,15 +1,17 @@
 """The Deep Compression Autoencoder (arXiv 2410.10733) in its SANA variant, laid out as diffusers' AutoencoderDC."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from common.networks.blueprint import Params
+from common.arrays import Params, Shapes
 from common.networks.layers import zeros
-from common.pretrained.convolution import conv, upsample
+from common.pretrained.convolution import Common, conv, upsample
 from common.pretrained.hub import Config
 from common.storage.weights import Tensors, from_torch, renamer
 
@@ -65,7 +67,7 @@ class RMSNorm(nnx.Module):
 
 
 class ResBlock(nnx.Module):
-    def __init__(self, width: int, **common: Any):
+    def __init__(self, width: int, **common: Unpack[Common]):
         self.conv1, self.conv2 = conv(width, width, **common), conv(width, width, use_bias=False, **common)
         self.norm = RMSNorm(width)
 
@@ -76,13 +78,14 @@ class ResBlock(nnx.Module):
 class LinearAttention(nnx.Module):
     """ReLU attention, with further heads whose queries, keys and values are pooled over windows of `scales`."""
 
-    def __init__(self, width: int, head_width: int, scales: list[int], **common: Any):
-        common["use_bias"] = False
+    def __init__(self, width: int, head_width: int, scales: list[int], **common: Unpack[Common]):
         self.head_width, qkv = head_width, 3 * width
-        self.to_q, self.to_k, self.to_v = (nnx.Linear(width, width, kernel_init=zeros, **common) for _ in range(3))
-        self.proj_in = nnx.List(conv(qkv, qkv, scale, feature_group_count=qkv, **common) for scale in scales)
-        self.proj_out = nnx.List(conv(qkv, qkv, 1, feature_group_count=qkv // head_width, **common) for _ in scales)
-        self.to_out = nnx.Linear(width * (1 + len(scales)), width, kernel_init=zeros, **common)
+        linear = partial(nnx.Linear, use_bias=False, kernel_init=zeros, **common)
+        grouped = partial(conv, qkv, qkv, use_bias=False, **common)
+        self.to_q, self.to_k, self.to_v = (linear(width, width) for _ in range(3))
+        self.proj_in = nnx.List(grouped(scale, feature_group_count=qkv) for scale in scales)
+        self.proj_out = nnx.List(grouped(1, feature_group_count=qkv // head_width) for _ in scales)
+        self.to_out = linear(width * (1 + len(scales)), width)
         self.norm_out = RMSNorm(width)
 
     def __call__(self, x: Array) -> Array:
@@ -99,7 +102,7 @@ class LinearAttention(nnx.Module):
 
 
 class EfficientViTBlock(nnx.Module):
-    def __init__(self, width: int, head_width: int, scales: list[int], **common: Any):
+    def __init__(self, width: int, head_width: int, scales: list[int], **common: Unpack[Common]):
         self.attn = LinearAttention(width, head_width, scales, **common)
         self.conv_inverted = conv(width, 8 * width, 1, **common)
         self.conv_depth = conv(8 * width, 8 * width, feature_group_count=8 * width, **common)
@@ -115,7 +118,7 @@ class EfficientViTBlock(nnx.Module):
 class Down(nnx.Module):
     """The shortcut moves each 2 × 2 square into the channels."""
 
-    def __init__(self, inputs: int, outputs: int, **common: Any):
+    def __init__(self, inputs: int, outputs: int, **common: Unpack[Common]):
         self.conv = conv(inputs, outputs, strides=2, **common)
 
     def __call__(self, x: Array) -> Array:
@@ -128,7 +131,7 @@ class Down(nnx.Module):
 class Up(nnx.Module):
     """The shortcut spreads the channels over 2 × 2 squares."""
 
-    def __init__(self, inputs: int, outputs: int, **common: Any):
+    def __init__(self, inputs: int, outputs: int, **common: Unpack[Common]):
         self.conv = conv(inputs, outputs, **common)
 
     def __call__(self, x: Array) -> Array:
@@ -137,13 +140,13 @@ class Up(nnx.Module):
         return y + squares.transpose(0, 1, 4, 2, 5, 3).reshape(y.shape)
 
 
-def _stages(config: Config, half: str, **common: Any) -> nnx.List:
+def _stages(config: Config, half: str, **common: Unpack[Common]) -> nnx.List:
     """The blocks at each resolution, finest first, with the link to the next coarser one."""
     keys = ("block_types", "block_out_channels", "layers_per_block", "qkv_multiscales")
     kinds, widths, depths, scales = (config[f"{half}_{key}"] for key in keys)
     stages = []
     for i, width in enumerate(widths):
-        blocks: list[Any] = [
+        blocks: list[Callable[[Array], Array]] = [
             ResBlock(width, **common)
             if kinds[i] == "ResBlock"
             else EfficientViTBlock(width, config["attention_head_dim"], scales[i], **common)
@@ -158,7 +161,7 @@ def _stages(config: Config, half: str, **common: Any) -> nnx.List:
 
 
 class Encoder(nnx.Module):
-    def __init__(self, config: Config, **common: Any):
+    def __init__(self, config: Config, **common: Unpack[Common]):
         widths = config["encoder_block_out_channels"]
         self.conv_in = conv(3, widths[0], **common)
         self.down_blocks = _stages(config, "encoder", **common)
@@ -172,7 +175,7 @@ class Encoder(nnx.Module):
 
 
 class Decoder(nnx.Module):
-    def __init__(self, config: Config, **common: Any):
+    def __init__(self, config: Config, **common: Unpack[Common]):
         widths = config["decoder_block_out_channels"]
         self.conv_in = conv(config["latent_channels"], widths[-1], **common)
         self.up_blocks = _stages(config, "decoder", **common)
@@ -186,7 +189,7 @@ class Decoder(nnx.Module):
         return self.conv_out(jax.nn.relu(self.norm_out(x)))
 
 
-def convert(shapes: Params, tensors: Tensors, half: str) -> Params:
+def convert(shapes: Shapes, tensors: Tensors, half: str) -> Params:
     """The parameters of one `half`, "encoder" or "decoder", from the whole model's tensors."""
     own = {name: tensors[name] for name in tensors if name.startswith(half)}
     return from_torch(shapes, own, lambda name: _torch_name(f"{half}.{name}"))

@@ -11,8 +11,9 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
+from common.arrays import Images, Params, Shapes
 from common.errors import require
-from common.networks.blueprint import Blueprint, Params
+from common.networks.blueprint import Blueprint
 from common.networks.layers import Linear, attention, zeros
 from common.pretrained import hub
 from common.storage.weights import from_torch, read_tensors, renamer
@@ -43,7 +44,7 @@ class Dinov2:
     trained_size: int = 518
 
     @functools.cached_property
-    def shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+    def shapes(self) -> Shapes:
         return self._blueprint(jnp.float32).shapes
 
     def load(self) -> Params:
@@ -52,17 +53,17 @@ class Dinov2:
         return from_torch(self.shapes, tensors, _torch_name)
 
     def patch_features(
-        self, params: Params, images: Array, grid: tuple[int, int], dtype: DTypeLike = jnp.float32
+        self, params: Params, images: Images, grid: tuple[int, int], dtype: DTypeLike = jnp.float32
     ) -> Array:
         """[B, rows · columns, width], row by row, of the images resized to a `grid` of patches."""
         return self._tokens(params, images, grid, dtype)[:, 1:]
 
-    def image_features(self, params: Params, images: Array) -> Array:
+    def image_features(self, params: Params, images: Images) -> Array:
         """[B, width]: the class token at 224 px."""
         with jax.default_matmul_precision("float32"):  # so that a score is the same on every kind of device
             return self._tokens(params, images, (224 // self.patch, 224 // self.patch), jnp.float32)[:, 0]
 
-    def _tokens(self, params: Params, images: Array, grid: tuple[int, int], dtype: DTypeLike) -> Array:
+    def _tokens(self, params: Params, images: Images, grid: tuple[int, int], dtype: DTypeLike) -> Array:
         batch, _, _, channels = images.shape
         require(channels in (1, 3), f"DINOv2 reads grey or RGB images, not {channels} channels.")
         shape = (batch, grid[0] * self.patch, grid[1] * self.patch, channels)
@@ -124,6 +125,12 @@ def _torch_bicubic(old: int, new: int) -> np.ndarray:
 
 
 def dinov2(name: str = "facebook/dinov2-base") -> Dinov2:
+    """The model of this Hub name or folder. Its weights are not read until `load`.
+
+    >>> model = dinov2()
+    >>> model.width, model.patch
+    (768, 14)
+    """
     if name == "facebook/dinov2-base":
         return Dinov2(name, width=768, depth=12, heads=12)
     config = hub.read_config(name)

@@ -47,7 +47,7 @@ def read_config(name_or_folder: str) -> Config:
     return read_object(fetch(name_or_folder, "config.json"), "Download it again.")
 
 
-def require_architecture(name: str, config: Config, kind: str, **settings: Any) -> None:
+def require_architecture(name: str, config: Config, kind: str, **settings: object) -> None:
     """Refuses another kind of model, or a variant that a port would compute wrongly. Absent settings pass."""
     found = config.get("_class_name") or config.get("model_type")
     require(found == kind, f"{name} is a model of kind {found}. Name one of kind {kind}.")

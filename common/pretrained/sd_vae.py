@@ -1,15 +1,15 @@
 """Stable Diffusion's variational autoencoder (arXiv 2112.10752), laid out as diffusers' AutoencoderKL."""
 
-from typing import Any
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from common.networks.blueprint import Params
+from common.arrays import Params, Shapes
 from common.networks.layers import GroupNorm, attention, zeros
-from common.pretrained.convolution import conv, upsample
+from common.pretrained.convolution import Common, conv, upsample
 from common.pretrained.hub import Config
 from common.storage.weights import Tensors, from_torch, renamer
 
@@ -29,7 +29,7 @@ def _norm(width: int, config: Config) -> GroupNorm:
 
 
 class ResBlock(nnx.Module):
-    def __init__(self, inputs: int, outputs: int, config: Config, **common: Any):
+    def __init__(self, inputs: int, outputs: int, config: Config, **common: Unpack[Common]):
         self.norm1, self.conv1 = _norm(inputs, config), conv(inputs, outputs, **common)
         self.norm2, self.conv2 = _norm(outputs, config), conv(outputs, outputs, **common)
         self.conv_shortcut = conv(inputs, outputs, 1, **common) if inputs != outputs else None
@@ -43,12 +43,11 @@ class ResBlock(nnx.Module):
 class Middle(nnx.Module):
     """One head of attention between two residual blocks."""
 
-    def __init__(self, width: int, config: Config, **common: Any):
+    def __init__(self, width: int, config: Config, **common: Unpack[Common]):
         self.resnets = nnx.List([ResBlock(width, width, config, **common) for _ in range(2)])
         self.group_norm = _norm(width, config)
-        self.query, self.key, self.value, self.proj_attn = (
-            nnx.Linear(width, width, kernel_init=zeros, **common) for _ in range(4)
-        )
+        projections = (nnx.Linear(width, width, kernel_init=zeros, **common) for _ in range(4))
+        self.query, self.key, self.value, self.proj_attn = projections
 
     def __call__(self, x: Array) -> Array:
         x = self.resnets[0](x)
@@ -60,7 +59,7 @@ class Middle(nnx.Module):
 class Stage(nnx.Module):
     """The blocks at one resolution, and then the change to the next, if there is one."""
 
-    def __init__(self, inputs: int, width: int, depth: int, config: Config, resample: str | None, **common: Any):
+    def __init__(self, inputs: int, width: int, depth: int, config: Config, resample: str, **common: Unpack[Common]):
         self.resnets = nnx.List([ResBlock(width if i else inputs, width, config, **common) for i in range(depth)])
         self.down = conv(width, width, strides=2, padding=((0, 1), (0, 1)), **common) if resample == "down" else None
         self.up = conv(width, width, **common) if resample == "up" else None
@@ -73,9 +72,9 @@ class Stage(nnx.Module):
         return x if self.up is None else self.up(upsample(x))
 
 
-def _stages(widths: list[int], depth: int, config: Config, resample: str, **common: Any) -> nnx.List:
+def _stages(widths: list[int], depth: int, config: Config, resample: str, **common: Unpack[Common]) -> nnx.List:
     return nnx.List(
-        Stage(widths[max(i - 1, 0)], width, depth, config, resample if i < len(widths) - 1 else None, **common)
+        Stage(widths[max(i - 1, 0)], width, depth, config, resample if i < len(widths) - 1 else "", **common)
         for i, width in enumerate(widths)
     )
 
@@ -83,7 +82,7 @@ def _stages(widths: list[int], depth: int, config: Config, resample: str, **comm
 class Encoder(nnx.Module):
     """Images → the posterior's mean and standard deviation, joined along the channels."""
 
-    def __init__(self, config: Config, **common: Any):
+    def __init__(self, config: Config, **common: Unpack[Common]):
         widths, moments = config["block_out_channels"], 2 * config["latent_channels"]
         self.conv_in = conv(3, widths[0], **common)
         self.down_blocks = _stages(widths, config["layers_per_block"], config, "down", **common)
@@ -101,7 +100,7 @@ class Encoder(nnx.Module):
 
 
 class Decoder(nnx.Module):
-    def __init__(self, config: Config, **common: Any):
+    def __init__(self, config: Config, **common: Unpack[Common]):
         widths, channels = config["block_out_channels"][::-1], config["latent_channels"]
         self.post_quant_conv, self.conv_in = conv(channels, channels, 1, **common), conv(channels, widths[0], **common)
         self.mid_block = Middle(widths[0], config, **common)
@@ -115,7 +114,7 @@ class Decoder(nnx.Module):
         return self.conv_out(jax.nn.silu(self.conv_norm_out(x)))
 
 
-def convert(shapes: Params, tensors: Tensors, half: str) -> Params:
+def convert(shapes: Shapes, tensors: Tensors, half: str) -> Params:
     """The parameters of one `half`, "encoder" or "decoder", from the whole model's tensors."""
     rules = [
         (r"^(?!(post_)?quant_conv)", f"{half}."),

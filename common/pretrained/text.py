@@ -6,7 +6,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -14,6 +14,10 @@ import numpy as np
 from common.errors import UserError, at_most, require
 from common.pretrained import hub
 from configs import limits
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 _KNOWN_WIDTHS = {"google/gemma-3-1b-it": 1152}  # gated on the Hub, even its config
 _CAPTIONS_AT_ONCE = 32
@@ -49,7 +53,7 @@ class TextEncoder:
 
 
 @contextlib.contextmanager
-def _padding_as_in_flash_attention(model: Any, mask: Any) -> Iterator[None]:
+def _padding_as_in_flash_attention(model: "PreTrainedModel", mask: "Tensor") -> Iterator[None]:
     """Makes Gemma's attention give zeros at the padding.
 
     The official TiM code runs Gemma with FlashAttention, which does so, whereas PyTorch's attention lets the padding
@@ -63,7 +67,7 @@ def _padding_as_in_flash_attention(model: Any, mask: Any) -> Iterator[None]:
 
 
 @functools.cache
-def _load(name: str) -> tuple[Any, Any]:
+def _load(name: str) -> tuple["PreTrainedTokenizerBase", "PreTrainedModel"]:
     try:
         import torch
         import transformers
@@ -98,9 +102,8 @@ def _device() -> str:
 def _refuse_kernels(name: str, config: hub.Config) -> None:
     """A config may name a repository as its attention, whose code transformers would fetch and run."""
     for key, value in config.items():
-        require(
-            "_implementation" not in key or "/" not in str(value), f"{name} asks to run code from {value}. {_OWN_CODE}"
-        )
+        if "_implementation" in key and "/" in str(value):
+            raise UserError(f"{name} asks to run code from {value}. {_OWN_CODE}")
         if isinstance(value, dict):
             _refuse_kernels(name, value)
 
@@ -115,6 +118,11 @@ def _width(name: str) -> int:
 
 
 def text_encoder(name: str, length: int = 256) -> TextEncoder:
+    """The model of this Hub name or folder, for captions cut or padded to `length` tokens. It loads at its first use.
+
+    >>> text_encoder("google/gemma-3-1b-it", length=64)
+    TextEncoder(name='google/gemma-3-1b-it', length=64, width=1152)
+    """
     require(length >= 2, f"A text encoder's length must be at least 2 tokens, not {length}.")
     at_most(limits.WIDTH, "A text encoder's length", length)
     return TextEncoder(name, length, _KNOWN_WIDTHS.get(name) or _width(name))

@@ -13,6 +13,10 @@ def tiled(network: Callable[[Array], Array], x: Array, tile: int, cell: int) -> 
     """`network(x)`, in tiles of `tile` × `tile` cells if `x` [B, H, W, C] has more cells than that.
 
     A cell is `cell` pixels of `x` across, and must become a whole number of pixels of the result.
+
+    >>> x = jnp.arange(64.0).reshape(1, 8, 8, 1)
+    >>> bool(jnp.allclose(tiled(lambda x: 2 * x, x, tile=4, cell=1), 2 * x))
+    True
     """
     rows, columns = x.shape[1] // cell, x.shape[2] // cell
     if rows * columns <= tile**2:

@@ -1,6 +1,5 @@
 """Line plots as PNG files, with no global matplotlib state."""
 
-import io
 import textwrap
 from collections.abc import Mapping, Sequence
 
@@ -52,6 +51,5 @@ def line_plot(
         legend = figure.legend(axes.lines, ["-"] * len(labels), loc="outside right upper", frameon=False, fontsize=9)
         for text, label in zip(legend.get_texts(), labels, strict=True):
             text.set(text=label, parse_math=False)
-    png = io.BytesIO()
-    figure.savefig(png, format="png")
-    epath.Path(path).write_bytes(png.getvalue())
+    with epath.Path(path).open("wb") as file:
+        figure.savefig(file, format="png")

@@ -25,7 +25,7 @@ def configure_buckets() -> None:
 
 
 @contextlib.contextmanager
-def open_atomically(path: epath.PathLike) -> Iterator[IO[Any]]:
+def open_atomically(path: epath.PathLike) -> Iterator[IO[bytes]]:
     path = epath.Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.parent / f".{uuid.uuid4().hex}{PARTIAL}"
@@ -74,7 +74,7 @@ def parse_object(text: str | bytes) -> dict[str, Any]:
         raise ValueError("it is nested too deeply") from None
     if not isinstance(value, dict):
         raise ValueError("it is not a JSON object")
-    level: list[Any] = [value]
+    level: list[dict[str, object] | list[object]] = [value]
     for _ in range(DEEPEST_JSON):
         level = [x for y in level for x in (y.values() if isinstance(y, dict) else y) if isinstance(x, dict | list)]
         if not level:

@@ -1,12 +1,10 @@
 """Writes samples: as an archive, as a folder of pictures, or as one picture."""
 
 import concurrent.futures
-import io
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -20,7 +18,7 @@ from configs import limits
 
 def write_npz(out: Output, batches: Iterable[Batch]) -> int:
     """`arr_0` as the ADM evaluation suite reads it, with `labels` or `sources`. Images wait on disk, not in memory."""
-    columns: dict[str, list[Any]] = {}
+    columns: dict[str, list[int]] = {}
     count, shapes = 0, set()
     with tempfile.TemporaryFile() as pixels:
         for batch in batches:
@@ -40,14 +38,13 @@ def write_npz(out: Output, batches: Iterable[Batch]) -> int:
                 pixels.seek(0)
                 shutil.copyfileobj(pixels, member)
             for name, values in columns.items():
-                buffer = io.BytesIO()
-                np.save(buffer, np.array(values, np.int64))
-                archive.writestr(f"{name}.npy", buffer.getvalue())
+                with archive.open(f"{name}.npy", "w") as member:
+                    np.save(member, np.array(values, np.int64))
             archive.comment = archive_signature(archive).encode()
     return count
 
 
-def write_pngs(out: Output, batches: Iterable[Batch], settings: dict[str, Any]) -> int:
+def write_pngs(out: Output, batches: Iterable[Batch], settings: Mapping[str, object]) -> int:
     """One file for each `name`. A batch is written while the next is made."""
     count = 0
     with out.replacing(settings) as staging, concurrent.futures.ThreadPoolExecutor() as threads:

@@ -10,13 +10,13 @@ import posixpath
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Collection, Iterable, Iterator
-from typing import IO, Any, NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import IO, NamedTuple
 
 from etils import epath
 from PIL import Image
 
-from common.errors import require
+from common.errors import UserError, require
 from common.storage.files import PARTIAL, files_under, is_remote, read_object, write_atomically
 
 SIGNATURE = "anystep"
@@ -66,7 +66,7 @@ class Output(NamedTuple):
         return f"{real}/".startswith(f"{os.path.realpath(self.path)}/")
 
     @contextlib.contextmanager
-    def replacing(self, settings: dict[str, Any]) -> Iterator[epath.Path]:
+    def replacing(self, settings: Mapping[str, object]) -> Iterator[epath.Path]:
         """A folder to fill. Only once it is whole do its files replace the earlier ones."""
         remote = is_remote(self.path)
         staging = epath.Path(tempfile.mkdtemp()) if remote else self.path / STAGING
@@ -108,21 +108,17 @@ class Output(NamedTuple):
             return dict.fromkeys(self.only if self._has_signed_table() else ())
         fix = f"anystep cannot tell which files there are its own. {self.fix}"
         manifest = read_object(self._manifest, fix)
-        names = manifest.get("files")
-        require(
-            isinstance(names, list) and all(isinstance(x, str) for x in names), f"{self._manifest} is damaged: {fix}"
-        )
-        assert isinstance(names, list)
+        names, damaged = manifest.get("files"), f"{self._manifest} is damaged: {fix}"
+        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+            raise UserError(damaged)
         checksums = manifest.get("checksums", [None] * len(names))
-        require(isinstance(checksums, list) and len(checksums) == len(names), f"{self._manifest} is damaged: {fix}")
+        require(isinstance(checksums, list) and len(checksums) == len(names), damaged)
         return dict(zip(names, checksums, strict=True)) if manifest.get("command", self.command) == self.command else {}
 
     def _has_signed_table(self) -> bool:
         """Which is how the first releases marked a comparison."""
-        tables = [self.path / name for name in self.only if name.endswith(".md")]
-        return any(
-            x.exists() and not x.is_dir() and x.read_bytes().startswith(b"<!-- Written by anystep") for x in tables
-        )
+        tables = [self.path / name for name in self._files() if name.endswith(".md")] if self.only else []
+        return any(not x.is_dir() and x.read_bytes().startswith(b"<!-- Written by anystep") for x in tables)
 
     def _is_as_written(self, name: str, checksum: int | None) -> bool:
         file = self.path / name
@@ -136,9 +132,8 @@ class Output(NamedTuple):
         require(not self.path.exists() or self.path.is_dir(), f"{self.path} is a file, not a folder. {self.fix}")
 
     def _require_unchanged(self, file: epath.Path, unchanged: bool) -> None:
-        require(
-            unchanged, f"{file} has been changed since anystep wrote it, and would be lost. Move it. Or: {self.fix}"
-        )
+        message = f"{file} has been changed since anystep wrote it, and would be lost. Move it. Or: {self.fix}"
+        require(unchanged, message)
 
 
 def make_folders(root: epath.Path, names: Iterable[str]) -> None:
@@ -156,7 +151,7 @@ def archive_signature(archive: zipfile.ZipFile) -> str:
     return f"{SIGNATURE} {zlib.crc32(repr([(x.filename, x.CRC) for x in archive.infolist()]).encode()):08x}"
 
 
-def _signatures(file: IO[Any], suffix: str) -> tuple[str, str]:
+def _signatures(file: IO[bytes], suffix: str) -> tuple[str, str]:
     """The one that it has, and the one that its contents would get."""
     with contextlib.suppress(OSError, ValueError, SyntaxError, zipfile.BadZipFile, Image.DecompressionBombError):
         if suffix == ".npz":

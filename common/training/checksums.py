@@ -2,7 +2,6 @@
 
 import json
 import zlib
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +16,9 @@ def _checksum(x: jax.Array) -> jax.Array:
     return ((bits ^ bits >> 15) * (2 * place + 1)).sum(dtype=jnp.uint32)  # an odd factor loses no difference
 
 
-def of_arrays(tree: Any) -> list[int]:
+def of_arrays(tree: object) -> list[int]:
     return [int(_checksum(x)) for x in jax.tree.leaves(tree)]  # one at a time, or CPUs deadlock in the collectives
 
 
-def of_json(value: Any) -> int:
+def of_json(value: object) -> int:
     return zlib.crc32(json.dumps(value, sort_keys=True).encode())

@@ -2,15 +2,15 @@
 
 import collections
 import math
-from typing import Any
 
 import jax.numpy as jnp
 import optax
 from jax import Array
 from jax.typing import DTypeLike
+from optax.contrib import MuonState
 
+from common.arrays import Params
 from common.networks.backend.arithmetic import batched_matmul, operand
-from common.networks.blueprint import Params
 
 ITERATIONS = 5
 ADAM_RMS = 0.2  # the usual size of AdamW's update (arXiv 2502.16982)
@@ -19,7 +19,9 @@ ADAM_RMS = 0.2  # the usual size of AdamW's update (arXiv 2502.16982)
 def scale_by_muon(momentum: float) -> optax.GradientTransformationExtraArgs:
     """Its `update` takes the run's precision as `dtype`. A kernel's last axis is its outputs."""
 
-    def update(grads: Any, state: Any, params: Any = None, *, dtype: DTypeLike = jnp.float32, **_: Any) -> Any:
+    def update(
+        grads: Params, state: MuonState, params: object = None, *, dtype: DTypeLike = jnp.float32, **_: object
+    ) -> tuple[Params, MuonState]:
         mean, count = optax.tree.update_moment(grads, state.mu, momentum, 1), state.count + 1
         # Nesterov's step, with both terms corrected for their bias.
         ahead = optax.tree.scale(momentum / (1 - momentum ** (count + 1)), mean)

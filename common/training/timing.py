@@ -3,23 +3,23 @@
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.typing import DTypeLike
 
 from common.networks.backend.arithmetic import matmul
 
 
-def seconds(call: Callable[[], Any]) -> float:
+def seconds(call: Callable[[], object]) -> float:
     began = time.perf_counter()
     jax.block_until_ready(call())
     return time.perf_counter() - began
 
 
-def typical_seconds(call: Callable[[], Any], budget: float = 2.0) -> float:
+def typical_seconds(call: Callable[[], object], budget: float = 2.0) -> float:
     """The median of at least three calls, and of as many as fit in the budget, after one that warms up."""
     seconds(call)
     first = seconds(call)
@@ -27,7 +27,7 @@ def typical_seconds(call: Callable[[], Any], budget: float = 2.0) -> float:
     return statistics.median([first, *(seconds(call) for _ in range(int(more)))])
 
 
-def matmul_rate(dtype: Any) -> float:
+def matmul_rate(dtype: DTypeLike) -> float:
     """One device's FLOP/s on a large square product."""
     side = 2048 if jax.default_backend() == "cpu" else 8192
     x, product = jnp.ones((side, side), dtype), jax.jit(lambda a, b: matmul(a, b, dtype).astype(dtype))

@@ -5,8 +5,7 @@ plain products evaluate and the kernel's own backward pass transposes.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +23,8 @@ FLASH_BLOCK = 512  # of tokens, on a TPU
 ATTENDED = "attended"  # the result's name, for a remat policy
 
 Kernel = Callable[[Array, Array, Array, Array | None], Array]
+PullBack = Callable[[Array], tuple[Array, Array, Array]]  # the result's cotangent → those of q, k and v
+Operands = tuple[Array, Array, Array, Array | None]  # q, k, v and the lengths
 
 
 def attention(q: Array, k: Array, v: Array, dtype: DTypeLike = jnp.float32, lengths: Array | None = None) -> Array:
@@ -130,7 +131,9 @@ def _in_chunks(attend: Callable[..., Array], keys: int, *queries: Array) -> Arra
     return jax.lax.map(jax.checkpoint(lambda token: attend(*token)), by_token, batch_size=chunk).swapaxes(0, 1)
 
 
-def _with_pull_back(kernel: Kernel, q: Array, k: Array, v: Array, lengths: Array | None = None) -> Any:
+def _with_pull_back(
+    kernel: Kernel, q: Array, k: Array, v: Array, lengths: Array | None = None
+) -> tuple[Array, PullBack]:
     return jax.vjp(lambda q, k, v: kernel(q, k, v, lengths), q, k, v)
 
 
@@ -141,21 +144,21 @@ def _attend(kernel: Kernel, q: Array, k: Array, v: Array, lengths: Array | None)
 
 
 @_attend.defjvp
-def _attend_jvp(kernel: Kernel, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _attend_jvp(kernel: Kernel, primals: Operands, tangents: Operands) -> tuple[Array, Array]:
     return _attend(kernel, *primals), TANGENT.bind(*tangents[:3], *jax.tree.leaves(primals), kernel=kernel)
 
 
-def _transposed(cotangent: Any, *operands: Any, kernel: Kernel) -> list[Any]:
+def _transposed(cotangent: Array, *operands: Array, kernel: Kernel) -> list[Array | None]:
     gradients = _with_pull_back(kernel, *operands[3:])[1](ad.instantiate_zeros(cotangent))
     return [gradients[i] if ad.is_undefined_primal(x) else None for i, x in enumerate(operands)]
 
 
-def _differentiated(primals: Any, tangents: Any, kernel: Kernel) -> Any:
+def _differentiated(primals: Sequence[Array], tangents: Sequence[Array], kernel: Kernel) -> tuple[Array, Array]:
     tangent = functools.partial(_plain_tangent, kernel=kernel)
     return jax.jvp(tangent, tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
 
 
-def _batched(operands: Any, axes: Any, kernel: Kernel) -> tuple[Array, int]:
+def _batched(operands: Sequence[Array], axes: Sequence[int | None], kernel: Kernel) -> tuple[Array, int]:
     return jax.vmap(functools.partial(_plain_tangent, kernel=plain), tuple(axes))(*operands), 0
 
 

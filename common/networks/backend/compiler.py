@@ -1,15 +1,14 @@
 """What XLA is told about our programs."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from common.arrays import Scalar, Tree
 from common.networks.backend.selection import backend, on_cpu
-
-T = TypeVar("T")
 
 _GPU_OPTIONS = {
     # Or XLA drops our roundings, and then writes float32 between its kernels.
@@ -20,7 +19,7 @@ _GPU_OPTIONS = {
     "xla_gpu_enable_latency_hiding_scheduler": True,
     **{f"xla_gpu_{name}_combine_threshold_bytes": 2**25 for name in ("all_gather", "all_reduce", "reduce_scatter")},
 }
-_OPTIONS: dict[str, dict[str, Any]] = {
+_OPTIONS: dict[str, Mapping[str, str | int]] = {
     "cpu": {"xla_disable_hlo_passes": "cse_barrier_expander"},  # or JAX 0.10 forgets `materialised` before it fuses
     "gpu": _GPU_OPTIONS,
     "cudnn": _GPU_OPTIONS,
@@ -28,12 +27,12 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 }
 
 
-def jit(function: Callable[..., Any], **options: Any) -> Any:
+def jit(function: Callable[..., object], **options: Any) -> jax.stages.Wrapped:
     """`jax.jit` for a hot program."""
-    return jax.jit(function, compiler_options=_OPTIONS[backend()], **options)
+    return jax.jit(function, compiler_options=dict(_OPTIONS[backend()]), **options)
 
 
-def materialised(arrays: T) -> T:
+def materialised(arrays: Tree) -> Tree:
     """The same float32 arrays, which a CPU computes once into memory, as it does their cotangents.
 
     XLA's CPU backend copies any cheap operation into each loop that reads its result. It would redo the residual
@@ -42,7 +41,7 @@ def materialised(arrays: T) -> T:
     return jax.lax.optimization_barrier(arrays) if on_cpu() else arrays
 
 
-def total(vectors: list[Array]) -> Array:
+def total(vectors: list[Array]) -> Scalar:
     """The sum of all their elements, in a few kernels. XLA would undo the join, and launch one for each."""
     return jax.lax.optimization_barrier(jnp.concatenate(vectors)).sum()
 
@@ -52,7 +51,7 @@ def row_major(x: Array) -> Array:
     return jax.lax.optimization_barrier(x.ravel()).reshape(x.shape) if x.ndim > 2 and not on_cpu() else x
 
 
-def updated_if(condition: Array, update: Callable[[T], T], state: T) -> T:
+def updated_if(condition: Scalar, update: Callable[[Tree], Tree], state: Tree) -> Tree:
     """`update(state)` or `state`, in place.
 
     A branch makes a GPU's host wait and copies the state. A selection is free there, but copies it on a CPU.

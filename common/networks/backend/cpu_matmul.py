@@ -7,7 +7,7 @@ TiM's JVP must be, so the product is a bilinear primitive whose transposes stay 
 
 import functools
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -28,11 +28,11 @@ def _transposed(x: Array) -> Array:
     return x.reshape(-1, math.gcd(rows, 2), columns).transpose(2, 0, 1).reshape(columns, rows)
 
 
-def _batched(operands: Any, axes: Any, flipped: bool) -> tuple[Array, int]:
+def _batched(operands: Sequence[Array], axes: Sequence[int | None], flipped: bool) -> tuple[Array, int]:
     return jax.vmap(functools.partial(_product, flipped=flipped), tuple(axes))(*operands), 0
 
 
-def _weight_cotangent(cotangent: Array, x: Array, w: Any, flipped: bool) -> Array:
+def _weight_cotangent(cotangent: Array, x: Array, w: object, flipped: bool) -> Array:
     left, right = (cotangent, x) if flipped else (x, cotangent)
     return PRODUCT.bind(_transposed(left), right, flipped=False)
 

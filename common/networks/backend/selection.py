@@ -3,7 +3,6 @@
 import functools
 import os
 from contextlib import AbstractContextManager
-from typing import NamedTuple
 
 import jax
 
@@ -12,30 +11,25 @@ from common.errors import unknown
 BACKENDS = ("cpu", "gpu", "cudnn", "tpu")  # `gpu` is `cudnn` with plain attention, so it runs on any device
 
 
-class _Request(NamedTuple):
-    backend: str | None = None
-    finely: bool = False
-
-
-# Unlike a global, it is part of the key under which JAX keeps a trace.
-_request = jax.make_user_context(_Request())
+# Unlike globals, these are part of the key under which JAX keeps a trace.
+_requested, _fine = jax.make_user_context(None), jax.make_user_context(False)
 
 
 def using(backend: str) -> AbstractContextManager[None]:
-    return _request(_request.value._replace(backend=backend))
+    return _requested(backend)
 
 
 def finely() -> AbstractContextManager[None]:
     """For passes whose outputs are subtracted, as the DDE's are: the layers round less. See `arithmetic`."""
-    return _request(_request.value._replace(finely=True))
+    return _fine(True)
 
 
 def is_fine() -> bool:
-    return _request.value.finely
+    return _fine.value
 
 
 def backend() -> str:
-    name = _request.value.backend or os.environ.get("ANYSTEP_BACKEND") or _local()
+    name = _requested.value or os.environ.get("ANYSTEP_BACKEND") or _local()
     if name not in BACKENDS:
         raise unknown("ANYSTEP_BACKEND", name, BACKENDS)
     return name
