@@ -1,0 +1,112 @@
+"""What the data was read as: in a few lines before a run, and from every file for `inspect`."""
+
+import collections
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+from tqdm import tqdm
+
+from input_pipeline import images, loader
+from input_pipeline.dataset import PIXELS, Dataset
+from input_pipeline.images import BadFile, ImageFile, Shape
+from input_pipeline.sources.files import some
+from input_pipeline.sources.listing import Listing
+
+GLANCED_AT = 64  # examples, before a run
+MOST_BLANK = 0.1  # of them; a few empty tiles or masks are usual
+_BLANK_CAUSES = "Transparency becomes white, so a white figure on it is lost. `inspect --out=x.png` shows them."
+
+
+@dataclasses.dataclass
+class Census:
+    """Of the examples that were read."""
+
+    count: int = 0
+    bad_files: list[str] = dataclasses.field(default_factory=list)
+    labels: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
+    blank: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # image or source → names
+    ranges: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # image or source → [channels, 2]
+
+
+def value_range(pixels: np.ndarray, so_far: np.ndarray | None) -> np.ndarray:
+    """Each channel's lowest and highest value [C, 2], in the files' units, over a batch and the earlier ones."""
+    planes = pixels.reshape(-1, pixels.shape[-1]).T
+    found = np.array([(plane.min(), plane.max()) for plane in planes])
+    if so_far is None:
+        return found
+    return np.stack([np.minimum(found, so_far)[:, 0], np.maximum(found, so_far)[:, 1]], 1)
+
+
+def take_census(dataset: Dataset, count: int | None = None) -> Census:
+    """Of every example, or of `count` evenly spaced ones."""
+    census, rows = Census(bad_files=list(dataset.bad_files.values())), loader.evenly_spaced(dataset, count)
+    with tqdm(None, "Reading", len(rows), leave=False, unit="image", delay=2) as bar:
+        for batch, bad in loader.read_chunks(dataset, loader.chunk(dataset, rows, lambda shape: 64)):
+            names = batch.get("name", [])
+            census.count += len(names)
+            census.bad_files += bad.values()
+            census.labels.update(map(int, batch.get("label", ())))
+            for key in batch.keys() & PIXELS:
+                pixels = batch[key]
+                census.ranges[key] = value_range(pixels, census.ranges.get(key))
+                is_blank = (pixels == pixels[:, :1, :1]).all((1, 2, 3))
+                census.blank.setdefault(key, []).extend(names[row] for row in np.flatnonzero(is_blank))
+            bar.update(len(names) + len(bad))
+    return census
+
+
+def blank_warnings(census: Census, most: float = 0.0) -> list[str]:
+    return [
+        f"{len(names):,} of {census.count:,} {key}s that were read are blank, of one colour: {some(names, 3)}. "
+        + _BLANK_CAUSES
+        for key, names in sorted(census.blank.items())
+        if len(names) > most * census.count
+    ]
+
+
+def file_shapes(listing: Listing, indices: Iterable[int]) -> collections.Counter[Shape]:
+    """Of the images before they are fitted."""
+    if listing.arrays and listing.shape:
+        return collections.Counter(listing.shape for _ in indices)
+    shapes = collections.Counter[Shape]()
+    for index in tqdm(indices, "Measuring", leave=False, unit="image", delay=2):
+        image = listing.example(index)["image"]
+        with contextlib.suppress(BadFile):
+            shapes[images.upright_shape(image) if isinstance(image, ImageFile) else image.shape[:2]] += 1
+    return shapes
+
+
+def describe_shapes(shapes: Mapping[Shape, int]) -> str:
+    by_area = sorted(shapes, key=lambda shape: (shape[0] * shape[1], shape))
+    commonest = max(by_area, key=shapes.__getitem__)
+    least, most, usual = ("{} × {}".format(*shape) for shape in (by_area[0], by_area[-1], commonest))
+    return f"all {usual}" if len(shapes) == 1 else f"from {least} to {most}; {shapes[commonest]:,} are {usual}"
+
+
+def describe_conditions(dataset: Dataset) -> str:
+    spec = dataset.spec
+    if spec.source_channels:
+        origin = "that data.degrade makes" if dataset.degrade else "of their own"
+        return f"with {spec.source_channels}-channel sources {origin}"
+    if spec.class_names:
+        return f"in {len(spec.class_names):,} class{'es' * (len(spec.class_names) > 1)} ({some(spec.class_names)})"
+    return "with captions" if spec.captioned else "with no classes or captions"
+
+
+def describe_size(dataset: Dataset) -> str:
+    spec = dataset.spec
+    size = f"{len(dataset.buckets)} shapes" if dataset.buckets else f"{spec.height} × {spec.width}"
+    return f"{size} with {spec.channels} channel{'s' * (spec.channels > 1)}"
+
+
+def in_brief(source: str, train: Dataset, held_out: Dataset) -> list[str]:
+    """One line, and one more if there are notes."""
+    counts = f"{len(train):,} training and {len(held_out):,} held-out images"
+    first = f"{source}: {counts}, read as {describe_size(train)}, {describe_conditions(train)}."
+    return [first, " ".join(train.notes)] if train.notes else [first]
+
+
+def warnings_at_a_glance(train: Dataset) -> list[str]:
+    return blank_warnings(take_census(train, GLANCED_AT), MOST_BLANK)
