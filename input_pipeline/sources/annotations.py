@@ -2,8 +2,11 @@
 
 import collections
 import dataclasses
+import decimal
 import os
 import re
+import unicodedata
+from collections.abc import Iterable
 
 from etils import epath
 
@@ -17,6 +20,9 @@ from input_pipeline.sources.words import split_word
 LABEL_COLUMNS = ("label", "labels", "class", "class_name", "category")
 CAPTION_SUFFIXES = (".caption", ".txt")  # the first wins
 LABEL_SUFFIXES = (".cls",)
+
+_MISSING = re.compile(r"|nan|-?inf|n/a|null|#n/a|#[\w/]+[!?]", re.IGNORECASE)
+_NUMBER = re.compile(r"-?\d{1,18}([.,]\d{1,18})?(e[+-]\d\d?)?", re.IGNORECASE)
 
 
 @dataclasses.dataclass
@@ -33,15 +39,24 @@ class Annotations:
 
 
 def class_name(value: object) -> str | None:
-    """3, 3.0 and "3" are one class. Several labels, a fraction and a blank are none."""
+    """3, 3.0 and "3" are one class. Several labels, a fraction and a spreadsheet's missing value are none."""
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
-    if not isinstance(value, str | int | float):
+    if not isinstance(value, str | int | float) or _MISSING.fullmatch(text := tidy(str(value))):
         return None
-    text = tidy(str(value))
-    if number := re.fullmatch(r"(-?\d+)[.,](\d+)", text):
-        return None if number[2].strip("0") else number[1]
-    return None if text in ("", "nan") else text
+    if not _NUMBER.fullmatch(text):
+        return text
+    number = decimal.Decimal(text.replace(",", "."))
+    return str(int(number)) if number == int(number) else None
+
+
+def lookalikes(names: Iterable[str]) -> list[str]:
+    """A note of the classes that differ only in case or punctuation, as typing makes them."""
+    spellings = collections.defaultdict(list)
+    for name in names:
+        spellings[unicodedata.normalize("NFKC", name).casefold().strip(" .,*_")].append(name)
+    alike = [" and ".join(same) for same in spellings.values() if len(same) > 1]
+    return [f"These are separate classes, although spelled alike: {some(alike, 3)}."] if alike else []
 
 
 def read_tables(contents: Contents) -> Annotations:
@@ -72,6 +87,8 @@ def read_tables(contents: Contents) -> Annotations:
         require(not rows or len(absent) < rows, f"{path} has {some(absent, 3)}, but no such images. Correct file_name.")
         found.tables += [table] * bool(rows)
         found.notes += [f"{len(absent):,} rows of {table} name no image: {some(absent, 3)}."] * bool(absent)
+    if not any(found.captions.values()):
+        found.captions.clear()
     return found
 
 

@@ -80,6 +80,8 @@ def _labelled(listing: Listing, parts: Parts, classes: Mapping[int, str], by_val
         for index in parts.held_out.values():
             labels[index] = -1
 
+    listing = listing.noting(*annotations.lookalikes(names))
+
     def example(index: int) -> dict[str, object]:
         return {"image": ImageFile(files[index])} | ({"label": labels[index]} if labels[index] >= 0 else {})
 

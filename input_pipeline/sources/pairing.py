@@ -90,11 +90,11 @@ def _with_split_column(listing: Listing, rows: list[int], tables: Annotations, w
     return dataclasses.replace(listing, parts=splits.divide(listing.names, places, where))
 
 
-def columns(folder: str, sources: str, targets: str = FILE_NAME) -> Listing:
+def columns(folder: str, source: str, target: str = FILE_NAME) -> Listing:
     """Pairs from two columns of a folder's metadata.jsonl or metadata.csv."""
     contents = scan(folder)
     tables = annotations.read_tables(contents)
-    listing, rows = _in_columns(contents, tables, sources.lower(), targets.lower())
+    listing, rows = _in_columns(contents, tables, source.lower(), target.lower())
     return _with_split_column(listing, rows, tables, folder).noting(*contents.notes, *tables.notes)
 
 

@@ -49,7 +49,7 @@ def test_folders_that_could_be_either_are_refused(tree, open_data, follow, names
     "files",
     [
         {"dataset.json": json.dumps({"labels": [["00/a.png", 10], ["00/b.png", 2], ["01/c.png", 10]]})},
-        {"metadata.csv": "File_Name;Label\n00/a.png;10\n00\\b.png;2.0\n01/c.png; 10"},
+        {"metadata.csv": "File_Name;Label\n00/a.png;10\n00\\b.png;2.0\n01/c.png; 1.0E+01"},
         {
             "00/metadata.jsonl": '{"file_name": "a.png", "class": "10"}\n{"file_name": "b.png", "class": 2}',
             "01/metadata.jsonl": '{"file_name": "c.png", "labels": [10]}',
@@ -61,6 +61,11 @@ def test_labels_beside_the_images(tree, open_data, read_all, files):
     write_files(root := tree("00/a.png 00/b.png 01/c.png"), files)
     assert (open_data(root).spec.class_names, read_all(root)["label"].tolist()) == (("2", "10"), [1, 0, 1])
     assert not any("Left out" in note for note in open_data(root).notes)
+
+
+def test_labels_that_are_spelled_alike_are_noted(tree, open_data):
+    write_files(root := tree("a.png b.png"), {"metadata.csv": "file_name,label\na.png,cat\nb.png,Cat."})
+    assert "Cat. and cat" in " ".join(open_data(root).notes)
 
 
 def test_captions_come_first_and_the_rest_can_be_asked_for(tree, open_data, read_all):
@@ -81,6 +86,7 @@ def test_captions_come_first_and_the_rest_can_be_asked_for(tree, open_data, read
         (dict.fromkeys(["a.txt", "b.txt", "c.txt"], "0 0.5 0.5 0.1 0.2\n1 0.5 0.5 0.1 0.2"), "3 .txt"),
         ({"metadata.jsonl": '{"file_name": "a.png", "label": [1, 2], "breed": "pug"}'}, "columns breed, label"),
         ({"dataset.json": '{"labels": [["a.png", [0.5, 0.1]]]}'}, "columns label"),
+        ({"metadata.csv": "file_name,text,label\na.png,,NaN\nb.png,,#DIV/0!"}, "columns label, text"),
         ({"dataset.json": '{"labels": null}', "more.zip": ""}, "more.zip"),
     ],
 )
