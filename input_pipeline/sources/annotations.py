@@ -1,6 +1,7 @@
 """What tables and files beside the images say of each: its caption, label and split, and its partners in a pair."""
 
 import collections
+import contextlib
 import dataclasses
 import decimal
 import os
@@ -11,6 +12,7 @@ from collections.abc import Iterable
 from etils import epath
 
 from common.errors import require
+from input_pipeline.images import BadFile
 from input_pipeline.sources import metadata
 from input_pipeline.sources.captions import read_caption, tidy
 from input_pipeline.sources.contents import Contents
@@ -105,5 +107,8 @@ def sidecars(contents: Contents, suffixes: tuple[str, ...]) -> dict[int, str]:
 
 def are_boxes(root: epath.Path, files: list[str]) -> bool:
     """A detector's annotations, as YOLO keeps them in x.txt, are no captions."""
-    texts = list(filter(None, (read_caption(root / file) for file in files[:8] if (root / file).exists())))
+    texts: list[str] = []
+    for file in files[:8]:
+        with contextlib.suppress(BadFile):  # it is named when its image is read
+            texts += filter(None, [read_caption(root / file)])
     return bool(texts) and all(re.fullmatch(r"\d+( [\d.e-]+){4,}", text) for text in texts)

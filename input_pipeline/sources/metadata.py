@@ -68,8 +68,8 @@ def read_stylegan_rows(path: epath.Path) -> Iterator[tuple[int, str, Row]]:
         raise UserError(f"{path}, line {error.lineno}: {error.msg}. Correct the file, or remove it.") from None
     except ValueError:
         return
-    for entry in labels if isinstance(labels, list) else ():
-        if isinstance(entry, list) and len(entry) == 2 and isinstance(entry[0], str):
+    for entry in labels.items() if isinstance(labels, dict) else labels if isinstance(labels, list) else ():
+        if isinstance(entry, list | tuple) and len(entry) == 2 and isinstance(entry[0], str):
             yield 1, entry[0], {"label": entry[1]}
 
 

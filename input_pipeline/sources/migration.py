@@ -56,7 +56,8 @@ def _split_by_folder(names: Sequence[str]) -> Parts:
 
 
 def split(listing: Listing, share: float) -> Parts:
-    return by_share(_split_by_folder(listing.names), share)
+    parts = by_share(_split_by_folder(listing.names), share)
+    return parts._replace(notes=("The data is read as it was when the run began, by release 0.2's rules.",))
 
 
 def pairs(sources: str, targets: str) -> Listing:

@@ -59,9 +59,11 @@ def _train_is_a_class(marks: Mapping[Folder, _Mark], children: Children, unmarke
     """Where nothing is held out: train/ beside bus/ and car/, bullet_train/, or one trip's train/ in an album."""
     if not unmarked:
         return len({mark.rest for mark in marks.values()}) > 1
-    tops = {mark.top for mark in marks.values() if not mark.rest}
     depth = len(os.path.commonprefix([*marks, *unmarked]))
-    return all(len(top) > depth + 1 or not children.get(top) and len(children[top[:-1]]) > 2 for top in tops)
+    return all(
+        top not in children and (rest or len(top) > depth + 1 or len(children[top[:-1]]) > 2)
+        for top, rest in {mark.top: mark.rest for mark in marks.values()}.items()
+    )
 
 
 def _doubtful(marks: Mapping[Folder, _Mark], children: Children, counts: Mapping[Folder, int]) -> Folder | None:

@@ -68,6 +68,10 @@ def test_split_folders(tree, folders_of, train, held, unused, classes):
                 ("bus train val/bus val/train", "", "bus train val"),
             ],
         ),
+        (
+            "my_train/a/ my_train/b/ misc/",
+            [("my_train/a my_train/b", "", "a b"), ("misc my_train/a my_train/b", "", "misc my_train")],
+        ),
         ("test/", [("test", "", "")]),
     ],
 )
