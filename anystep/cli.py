@@ -15,14 +15,13 @@
   sweep        --config=FILE --sweep=NAME --workdir=DIR [--seeds=0,1]      one of the papers' ablations
   derivatives  --workdir=DIR --out=DIR           the DDE's error and cost against the JVP
 
-Set any config field with --config.a.b=value; configs/base.py lists them.
+Set any config field with --config.a.b=value; configs/base.py lists them. Every command takes --plugins=FILE.
 """
 
 import errno
 import importlib
 import os
 import sys
-from typing import Any
 
 from absl import flags
 
@@ -52,6 +51,7 @@ flags.DEFINE_string("weights", None, "An official checkpoint: .safetensors, .pt 
 flags.DEFINE_string("sweep", None, "A sweep file, or the name of one in configs/sweeps.")
 flags.DEFINE_list("seeds", None, "Repeat the sweep with each of these.")
 flags.DEFINE_bool("accept_changed_data", False, "Go on although the run's data is not what it was.")
+flags.DEFINE_multi_string("plugins", [], "Python files that add choices, such as your own network.")
 flags.DEFINE_string("coordinator", None, "For many hosts: auto, none, or the first host's ADDRESS:PORT.")
 flags.DEFINE_integer("process_count", None, "With a coordinator's address, how many processes there are.")
 flags.DEFINE_integer("process_index", None, "With a coordinator's address, which this one is.")
@@ -79,7 +79,7 @@ COMMANDS = {
     "derivatives": ("derivatives", "workdir out", "count"),
 }
 QUOTED = 1000  # characters from each end of a message
-HOST_FLAGS = ("coordinator", "process_count", "process_index")
+SHARED_FLAGS = ("plugins", "coordinator", "process_count", "process_index")
 OWN_FLAGS = [flag.name for flag in FLAGS.get_flags_for_module(sys.modules[__name__])]
 
 
@@ -105,7 +105,7 @@ def parse(argv: list[str]) -> tuple[str, dict[str, str]]:
     for name in OWN_FLAGS:
         require(FLAGS[name].value or name not in needed, f"{command} needs --{name}. See --help.")
         hint = f" Did you mean --config.{name}?" if "config" in needed + optional and name in ("steps", "seed") else ""
-        allowed = name in (*needed, *optional, *HOST_FLAGS)
+        allowed = name in (*needed, *optional, *SHARED_FLAGS)
         require(allowed or not FLAGS[name].present, f"{command} does not take --{name}.{hint} See --help.")
     require(FLAGS.coordinator or FLAGS.process_count is FLAGS.process_index is None, "Many hosts need --coordinator.")
     return command, overrides
@@ -114,24 +114,24 @@ def parse(argv: list[str]) -> tuple[str, dict[str, str]]:
 def main(argv: list[str]) -> int:
     command, overrides = parse(argv)
     module, *names = COMMANDS[command]
-    options: dict[str, Any] = {name: FLAGS[name].value for name in " ".join(names).split()}
+    options: dict = {name: FLAGS[name].value for name in " ".join(names).split()}
     # The rest is imported late, so that --help and usage errors answer at once.
-    if options.get("config"):
-        from anystep.runs import read_config
-
-        options["config"] = read_config(options["config"], overrides)
-    if "config" not in options or command in ("train", "sweep"):
-        options["overrides"] = overrides
-    from common import runtime
+    from common import plugins, runtime
     from common.devices import hosts
-    from common.storage import workdir
 
     runtime.configure_process(cpu_only=command == "plan")
     if FLAGS.coordinator or command not in ("plan", "compare"):
         hosts.join(FLAGS.coordinator, FLAGS.process_count, FLAGS.process_index)
-    runtime.log_plainly()
-    if command in ("prepare", "benchmark", "plan"):
-        options["config"] = workdir.inheriting(options["config"], overrides)
+    runtime.own_the_log()
+    plugins.load(file for given in FLAGS.plugins for file in ([given] if os.path.exists(given) else given.split(",")))
+    if options.get("config"):
+        from anystep.runs import read_config
+        from common.training.continuing import inheriting
+
+        config = read_config(options["config"], overrides)
+        options["config"] = inheriting(config, overrides) if command in ("prepare", "benchmark", "plan") else config
+    if "config" not in options or command in ("train", "sweep"):
+        options["overrides"] = overrides
     return importlib.import_module(f"anystep.commands.{module}").run(**options) or 0
 
 
@@ -139,7 +139,6 @@ def run() -> None:
     if len(sys.argv) == 1 or {"-h", "--help"} & set(sys.argv):
         print(__doc__, FLAGS.module_help(sys.modules[__name__]).partition(":")[2], sep="")
         return
-    os.environ.setdefault("NO_GCE_CHECK", "true")  # or importing TFDS probes the network
     try:
         status = main(sys.argv)
     except UserError as error:

@@ -2,33 +2,41 @@
 
 import dataclasses
 import functools
+import itertools
 import os
 from collections.abc import Callable, Collection
 
+import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
+from anystep.binding import DATA_TABLES
 from common.choices import parse
 from common.config import override
+from common.data import DataSpec
 from common.errors import UserError, require
 from common.log import log
+from common.storage.files import open_atomically
 from common.storage.workdir import DATA_RECORD, WEIGHTS, Run, has_checkpoint, locate
-from input_pipeline import opening
-from input_pipeline.dataset import Dataset
+from input_pipeline import loader, opening
+from input_pipeline.dataset import Dataset, in_memory
 from input_pipeline.identity import Record
+from input_pipeline.sources import arrays
 from input_pipeline.sources.files import some
 from input_pipeline.sources.folders import DIRECTIONS
+from input_pipeline.sources.listing import Listing
 
 ACCEPT = "add --accept_changed_data"
+HELD_OUT_COPY, KEPT_VALUES = "held_out.npz", 2**27
 
 
 def for_training(
-    config: ConfigDict, workdir: epath.Path, from_stored: bool, accept: bool
+    config: ConfigDict, workdir: epath.Path, from_stored: bool, accept: bool, listing: Listing | None = None
 ) -> tuple[Dataset, Dataset, Callable[[], None]]:
     """Both splits, and a function that records them. `from_stored` says that data.source is the workdir's own."""
     path = workdir / DATA_RECORD
     record = Record.read(path) if has_checkpoint(workdir) else None
-    open_split, directory = _opener(config, record if from_stored else None)
+    open_split, directory = _opener(config, record if from_stored else None, listing)
     train, held_out = map(open_split, opening.SPLITS)
     if record and (changes := record.changes("train", train)):
         message = f"The training data has changed since {workdir} began: {changes}."
@@ -37,7 +45,13 @@ def for_training(
     elif record:  # what was held out at the start stays the yardstick
         moved = dataclasses.replace(record, directory=directory)
         return train, held_out, lambda: None if moved == record else moved.write(path)
-    return train, held_out, lambda: Record.of(train, held_out, directory, record).write(path)
+
+    def write() -> None:
+        if listing:
+            _keep_held_out(workdir / HELD_OUT_COPY, held_out)
+        Record.of(train, held_out, directory, record).write(path)
+
+    return train, held_out, write
 
 
 def of_run(run: Run, workdir: epath.PathLike, given: Collection[str], split: str, accept: bool = False) -> Dataset:
@@ -45,6 +59,9 @@ def of_run(run: Run, workdir: epath.PathLike, given: Collection[str], split: str
     config, folder, named = run.config, locate(workdir), "data.source" in given
     if (folder / WEIGHTS).exists():
         _require_named(config.data, given, workdir)
+    if config.data.source == arrays.SOURCE and split == "held_out" and (folder / HELD_OUT_COPY).exists():
+        return _kept_held_out(folder / HELD_OUT_COPY, run.data)
+    run.require_plugins(DATA_TABLES)
     record = Record.read(folder / DATA_RECORD)
     open_split = _opener(config, None if named else record)[0]
     dataset = open_split(split)
@@ -62,6 +79,22 @@ def untrained(held_out: Dataset, train: Dataset, config: ConfigDict, workdir: ep
     record = Record.read(workdir / DATA_RECORD) if has_checkpoint(workdir) and not accept else None
     _require_held_out(config, record, held_out, lambda: train)
     return held_out
+
+
+def _keep_held_out(path: epath.Path, held_out: Dataset) -> None:
+    """Data that was given in Python is gone when a later command wants to score against it."""
+    spec = held_out.spec
+    count = max(1, KEPT_VALUES // (spec.height * spec.width * (spec.channels + spec.source_channels)))
+    path.unlink(missing_ok=True)
+    for batch in itertools.islice(loader.ordered_batches(held_out, count, count), 1):
+        with open_atomically(path) as file:
+            np.savez(file, **batch)
+
+
+def _kept_held_out(path: epath.Path, spec: DataSpec) -> Dataset:
+    with path.open("rb") as file:
+        rows = {key: x.tolist() if x.dtype.kind == "U" else x for key, x in np.load(file).items()}
+    return in_memory(spec, rows.pop("name"), rows, lambda index: [])
 
 
 def _require_named(data: ConfigDict, given: Collection[str], export: epath.PathLike) -> None:
@@ -89,13 +122,20 @@ def _require_held_out(
     require(not trained, f"{message} Undo the change to the data or its split, or {ACCEPT}.")
 
 
-def _opener(config: ConfigDict, record: Record | None) -> tuple[Callable[[str], Dataset], str]:
+def _opener(
+    config: ConfigDict, record: Record | None, listing: Listing | None = None
+) -> tuple[Callable[[str], Dataset], str]:
     """A relative source starts where training did or, if it is no longer there, here. Also returns which."""
 
     def opener(source: str) -> Callable[[str], Dataset]:
-        return functools.cache(functools.partial(opening.open_dataset, override(config, {"data.source": source}).data))
+        data = override(config, {"data.source": source}).data
+        return functools.cache(functools.partial(opening.open_dataset, data, listing=listing))
 
-    if record and (anchored := opening.anchored(config.data.source, record.directory)) != config.data.source:
+    if (
+        record
+        and not listing
+        and (anchored := opening.anchored(config.data.source, record.directory)) != config.data.source
+    ):
         if opening.is_there(anchored):
             return opener(anchored), record.directory
         if not opening.is_there(config.data.source):

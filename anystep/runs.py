@@ -1,54 +1,53 @@
-"""From names on the command line to configs, pipelines and models."""
+"""From names to configs, pipelines and models."""
 
-import importlib
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from ml_collections import ConfigDict
 
+import bridge.model
 import configs
+import tim.model
 from common.config import override, run_file
 from common.errors import require
+from common.pipeline import Pipeline
+from common.plugins import Plugins
 from common.storage.workdir import Run, locate, read_run
-from common.stored import config_fault
 from configs import limits
 
-if TYPE_CHECKING:
-    from common.pipeline import Pipeline
-
 SHIPPED_CONFIGS = Path(configs.__file__).parent
+MODELS: dict[str, type[tim.model.Model | bridge.model.Model]] = {"tim": tim.model.Model, "bridge": bridge.model.Model}
 
 
-def read_config(name: str, overrides: Mapping[str, Any]) -> ConfigDict:
-    config = run_file(name, SHIPPED_CONFIGS, "get_config")()
+def read_config(name: str | os.PathLike[str] | ConfigDict, overrides: Mapping[str, object]) -> ConfigDict:
+    config = name if isinstance(name, ConfigDict) else run_file(os.fspath(name), SHIPPED_CONFIGS, "get_config")()
     require(isinstance(config, ConfigDict), f"{name} must return base.tim(...) or base.bridge(...).")
-    require(not (fault := config_fault(config)), f"In {name}, {fault}. configs/base.py lists the fields.")
     return override(config, overrides)
 
 
-def package(config: ConfigDict, module: str) -> Any:
-    """`tim` and `bridge` have the same modules, and a run needs only one of the two."""
-    require(config.pipeline in ("tim", "bridge"), f"pipeline must be tim or bridge, not {config.pipeline!r}.")
-    return importlib.import_module(f"{config.pipeline}.{module}")
+def pipeline_class(config: ConfigDict) -> type[Pipeline]:
+    return MODELS[config.pipeline].pipeline_class
 
 
-def build(run: Run) -> "Pipeline":
-    return package(run.config, "pipeline").build(run)
+def build(run: Run) -> Pipeline:
+    return pipeline_class(run.config)(run)
 
 
-def check_sizes(run: Run, pipeline: "Pipeline", buckets: Iterable[tuple[int, int]]) -> None:
-    for height, width in (run.data.height, run.data.width), *buckets:
+def open_model(
+    workdir: str, overrides: Mapping[str, object], plugins: Plugins = ()
+) -> tim.model.Model | bridge.model.Model:
+    folder = locate(workdir)
+    return MODELS[read_run(folder).config.pipeline].load(folder, plugins, **overrides)
+
+
+def check_sizes(pipeline: Pipeline, buckets: Iterable[tuple[int, int]]) -> None:
+    for height, width in (pipeline.run.data.height, pipeline.run.data.width), *buckets:
         require(
             height % pipeline.stride == width % pipeline.stride == 0,
             f"The network's stride, {pipeline.stride}, does not divide the images' {height}x{width}. "
             "Change --config.data.image_size or --config.network.",
         )
-
-
-def open_model(workdir: str, overrides: Mapping[str, Any]) -> Any:
-    folder = locate(workdir)
-    return package(read_run(folder).config, "model").Model.load(folder, build, **overrides)
 
 
 def encoders(run: Run) -> dict[str, str]:

@@ -6,14 +6,13 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from common.arrays import Shapes
 from common.config import sides
-from common.data import Batch, DataSpec
+from common.data import DataSpec
 from common.pipeline import Frozen, Pipeline
 from common.sampling.model import CONDITIONS
 from common.storage.workdir import Run
 from input_pipeline import opening
-
-Shapes = dict[str, jax.ShapeDtypeStruct]
 
 
 def assumed_run(config: ConfigDict) -> Run:
@@ -44,12 +43,12 @@ def request_shapes(data: DataSpec, pipeline: Pipeline, count: int) -> Shapes:
     return {name: x.update(dtype=np.float32) if name in ("source", "text") else x for name, x in shapes.items()}
 
 
-def frozen_shapes(frozen: dict[str, Frozen]) -> dict[str, Any]:
+def frozen_shapes(frozen: dict[str, Frozen]) -> dict[str, object]:
     """Without an autoencoder's decoder, which neither command runs."""
-    return {name: part.shapes for name, part in frozen.items() if name != "decoder"}
+    return {name: part.shapes or jax.eval_shape(part.load) for name, part in frozen.items() if name != "decoder"}
 
 
-def made_up(shapes: Any) -> Batch:
+def made_up(shapes: object) -> Any:
     random = np.random.default_rng(0)
 
     def array(x: jax.ShapeDtypeStruct) -> np.ndarray:

@@ -1,10 +1,16 @@
 """Diffusion bridges: SDB (arXiv 2410.21553), and the any-step bridge that translates in one network call."""
 
-from typing import Any
+import os
+from typing import TYPE_CHECKING
+
+from common.plugins import Plugins
+
+if TYPE_CHECKING:
+    from bridge.model import Model
 
 
-def load(workdir: Any, **overrides: Any) -> Any:
-    """A `bridge.model.Model` from a workdir, an export or `hf://owner/name`. Overrides are config fields."""
-    from bridge import model, pipeline  # here, so that the maths can be imported with JAX alone
+def load(workdir: str | os.PathLike[str], plugins: Plugins = (), **fields: object) -> "Model":
+    """As `anystep.load`, for this kind of model alone."""
+    from bridge.model import Model  # here, so that the maths can be imported with JAX alone
 
-    return model.Model.load(workdir, pipeline.build, **overrides)
+    return Model.load(workdir, plugins, **fields)

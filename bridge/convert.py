@@ -4,12 +4,13 @@ import re
 
 from ml_collections import ConfigDict
 
-from bridge.pipeline import NETWORKS, Parts
-from common.choices import choose
+from bridge.pipeline import BridgePipeline
+from common.arrays import Params
+from common.choices import bound, parse
 from common.config import override, sides
 from common.data import DataSpec
 from common.errors import require
-from common.networks.blueprint import Params
+from common.networks.table import NETWORKS
 from common.storage.weights import Tensors, from_torch, renamer, shape_of
 from common.storage.workdir import Run
 
@@ -35,12 +36,12 @@ _rename = renamer(
 
 def from_official(config: ConfigDict, tensors: Tensors) -> tuple[Run, Params]:
     """The config gives the width of an attention head, which no shape shows."""
-    given = choose(NETWORKS, config.network, "network")
-    require(config.method == "sdb" and hasattr(given, "head_width"), "Use a ddbm_* config, or one for SDB with a UNet.")
+    given = parse(bound(NETWORKS, config.network, "network"), "network")
+    require(config.method == "sdb" and given.name == "unet", "Use a ddbm_* config, or one for SDB with a UNet.")
     inputs, channels = shape_of(tensors, "input_blocks.0.0.weight", 4)[1], shape_of(tensors, "out.2.weight", 4)[0]
-    config = override(config, {"network": _network_choice(tensors, given.head_width)})
+    config = override(config, {"network": _network_choice(tensors, given.kwargs["head_width"])})
     run = Run(config, DataSpec(*sides(config.data.image_size), channels, source_channels=inputs - channels))
-    shapes = Parts(run).blueprint.shapes
+    shapes = BridgePipeline(run).blueprint.shapes
 
     def torch_name(name: str) -> str:
         """PyTorch numbers the layers of a stage, and counts the stem as the first stage."""

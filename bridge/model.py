@@ -1,8 +1,7 @@
 """A trained bridge, for use from Python."""
 
 import functools
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
@@ -10,33 +9,50 @@ import numpy as np
 from jax.typing import ArrayLike
 from PIL import Image
 
-from bridge.pipeline import Parts
+from bridge.pipeline import BridgePipeline
+from common import runtime
+from common.arrays import Images
 from common.data import Batch
 from common.errors import require
 from common.sampling import model
 
 
-class Model(model.Model):
+class Model(model.Model[BridgePipeline]):
+    pipeline_class = BridgePipeline
+
     def translate(
         self,
-        sources: Iterable[Any],
+        sources: Iterable[ArrayLike],
         *,
         steps: int = 4,
         seed: int = 0,
         size: tuple[int, int] | None = None,
         sampler: str | None = None,
-    ) -> Any:
-        """Sources [N, H, W, C] in [−1, 1] → images of the same size. A list of mixed sizes gives a list."""
-        rows = [self.request(np.asarray(source), size) for source in sources]
-        require(rows, "Give at least one source.")
-        batches = self.generate(rows, steps=steps, seed=seed, size=size, sampler=sampler)
-        images = [image for batch in batches for image in self.results(batch)]
+        noise: ArrayLike | None = None,
+    ) -> np.ndarray | list[np.ndarray]:
+        """Sources [N, H, W, C] in [−1, 1] → images of the same size. A list of mixed sizes gives a list.
+
+        `noise` is the sampler's first standard normal draw, at the size that the network works at. Any later draws
+        still come from `seed`.
+
+            images = model.translate(sources, steps=1, seed=0)
+        """
+        requests = [self.request(np.asarray(source), size) for source in sources]
+        require(requests, "Give at least one source.")
+        options: model.Options = {"steps": steps, "seed": seed, "size": size, "sampler": sampler}
+        with runtime.cached_compilation():
+            batches = self.generate(self._with_noise(requests, noise, size), **options)
+            images = [image for batch in batches for image in self.results(batch)]
         return np.stack(images) if len({image.shape for image in images}) == 1 else images
 
-    def denoise(self, x: ArrayLike, t: ArrayLike, source: ArrayLike) -> jax.Array:
-        """The preconditioned, unclipped estimate of x₀ from a point x of the path at time t."""
+    def denoise(self, x: ArrayLike, t: ArrayLike, source: ArrayLike) -> Images:
+        """The preconditioned, unclipped estimate of x₀ from x = α x₀ + β source + γ z at time t, all [B, H, W, C].
+
+        x0 = model.denoise(x, 0.5, sources)
+        """
         x, source = jnp.asarray(x, jnp.float32), jnp.asarray(source, jnp.float32)
-        return self._denoise(self.params, x, jnp.broadcast_to(jnp.asarray(t, jnp.float32), len(x)), source)
+        with runtime.cached_compilation():
+            return self._denoise(self.params, x, jnp.broadcast_to(jnp.asarray(t, jnp.float32), len(x)), source)
 
     def request(self, source: np.ndarray, size: tuple[int, int] | None) -> Batch:
         """The network works at `size`, or else at the scale it was trained at, and `results` restores the source's."""
@@ -63,8 +79,8 @@ class Model(model.Model):
         return grain * max(1, round(height * scale / grain)), grain * max(1, round(width * scale / grain))
 
     @functools.cached_property
-    def _denoise(self) -> Any:
-        return jax.jit(Parts(self.run).denoise)
+    def _denoise(self) -> Callable[..., Images]:
+        return jax.jit(self.pipeline.denoise)
 
 
 def _resized(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:

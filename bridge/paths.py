@@ -14,6 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from common.arrays import Images, per_row
+from common.choices import Table
 from common.errors import require
 
 
@@ -135,11 +136,13 @@ def trigflow(sigma_data: float = 0.5, sigma_max: float = 80.0) -> Path:
     )
 
 
-PATHS: dict[str, Callable[..., Path]] = {
-    "linear": linear,
-    "ddbm_ve": ddbm_ve,
-    "ddbm_vp": ddbm_vp,
-    "i2sb": i2sb,
-    "edm": edm,
-    "trigflow": trigflow,
-}
+PATHS = Table[Path](
+    {
+        "linear": linear,
+        "ddbm_ve": ddbm_ve,
+        "ddbm_vp": ddbm_vp,
+        "i2sb": i2sb,
+        "edm": edm,
+        "trigflow": trigflow,
+    }
+)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from bridge.paths import Path
 from common.arrays import Images, PerRow, per_row
+from common.choices import Table
 from common.errors import require
 
 Network = Callable[[Images, PerRow], Images]  # F(input, c_noise), with the clean source already given
@@ -32,11 +33,13 @@ class Statistics:
         return dataclasses.replace(self, source_std=(self.source_std**2 + b**2) ** 0.5)
 
 
-PRECONDITIONINGS: dict[str, Callable[..., Statistics]] = {
-    "paper": Statistics,
-    "ddbm": partial(Statistics, covariance=0.0, time_scale=250.0),
-    "estimated": Statistics,  # training fills in its arguments from the data
-}
+PRECONDITIONINGS = Table[Statistics](
+    {
+        "paper": Statistics,
+        "ddbm": partial(Statistics, covariance=0.0, time_scale=250.0),
+        "estimated": Statistics,  # training fills in its arguments from the data
+    }
+)
 
 
 class Scalings(NamedTuple):

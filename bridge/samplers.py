@@ -10,6 +10,7 @@ from jax import Array
 
 from bridge.paths import Path
 from common.arrays import Images, Loop, Scalar, all_steps
+from common.choices import Table
 from common.errors import require
 
 Count = Scalar | int  # which may be traced
@@ -187,4 +188,4 @@ def ddbm(churn: float = 0.33, rho: float = 7.0) -> Sampler:
     return Sampler(step, partial(edm_grid, rho=rho, low=1e-4), calls_per_step=3)
 
 
-SAMPLERS: dict[str, Callable[..., Sampler]] = {"sdb": sdb, "exact": exact, "dbim": dbim, "ddbm": ddbm}
+SAMPLERS = Table[Sampler]({"sdb": sdb, "exact": exact, "dbim": dbim, "ddbm": ddbm})

@@ -1,27 +1,31 @@
 """The SDB paper's method: a preconditioned denoiser on a path, with base noise."""
 
-from collections.abc import Callable
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 from ml_collections import ConfigDict
 
 from bridge import samplers
 from bridge.losses import denoising_loss
+from bridge.method import Given, Translator
 from bridge.paths import PATHS
-from bridge.preconditioning import PRECONDITIONINGS, Denoiser, Network
-from common.arrays import Loop, fold_rows, normal_rows, split_rows
-from common.choices import choose
+from bridge.preconditioning import PRECONDITIONINGS, Denoiser
+from common.arrays import Images, Keys, Loop, PerRow, Scalar, fold_rows, normal_rows, split_rows
+from common.choices import Table, Tables, choose
+from common.terms import Loss
 
-PREDICTS_SCORE = {"x0": lambda: False, "score": lambda: True}
+PREDICTS_SCORE = Table[bool]({"x0": lambda: False, "score": lambda: True})
 
 
 class SDB:
-    """The network is f(x, c_noise, c_noise, condition), and its condition holds the clean source."""
+    """The network is called with t = r = c_noise."""
 
-    period = 1
-    default_sampler = "sdb"
+    period, default_sampler = 1, "sdb"
+    tables: Tables = {
+        "path": PATHS,
+        "preconditioning": PRECONDITIONINGS,
+        "prediction": PREDICTS_SCORE,
+        "sampler": samplers.SAMPLERS,
+    }
 
     def __init__(self, config: ConfigDict):
         self.base_noise = config.base_noise
@@ -31,37 +35,36 @@ class SDB:
             choose(PREDICTS_SCORE, config.prediction, "prediction"),
         )
 
-    def loss(
-        self, network: Any, target: Array, source: Array, condition: Any, keys: Array, progress: Array
-    ) -> tuple[Array, Any]:
+    def loss(self, given: Given, target: Images, keys: Keys, progress: Scalar) -> Loss:
+        def network(x: Images, c_noise: PerRow) -> tuple[Images, Array | None]:
+            return given.network(x, c_noise, c_noise, given.condition)
+
         base_keys, loss_keys = split_rows(keys, 2)
-        anchor = self._anchor(source, base_keys)
-        return denoising_loss(self.denoiser, _given(network, condition), target, anchor, loss_keys)
+        anchor = self._anchor(given.source, normal_rows(base_keys, target.shape[1:]))
+        return denoising_loss(self.denoiser, network, target, anchor, loss_keys, has_extras=True)
 
-    def sampler(self, name: str) -> samplers.Sampler:
-        return choose(samplers.SAMPLERS, name, "sampler")
+    def translator(self, name: str) -> Translator:
+        sampler, path = choose(samplers.SAMPLERS, name, "sampler"), self.denoiser.path
 
-    def translate(
-        self, sampler: Any, network: Any, source: Array, condition: Any, keys: Array, steps: Any, loop: Loop
-    ) -> Array:
-        base_keys, step_keys = split_rows(keys, 2)
-        anchor = self._anchor(source, base_keys)
+        def translate(given: Given, first: Images | None, keys: Keys, calls: int, loop: Loop) -> Images:
+            """`first` is the first draw that counts: a diffusion's start, the base noise or the first step's."""
+            (base_keys, step_keys), shape = split_rows(keys, 2), given.source.shape[1:]
+            anchor = self._anchor(given.source, normal_rows(base_keys, shape) if first is None else first)
+            replaced = jnp.where(path.at(path.end).gamma > 0, sampler.intervals(calls), -1 if self.base_noise else 0)
 
-        def denoise(x: Array, t: Array) -> Array:
-            return self.denoise(network, x, jnp.full(len(x), t), anchor, condition).clip(-1, 1)
+            def denoise(x: Images, t: Scalar) -> Images:
+                return self.denoise(given._replace(source=anchor), x, jnp.full(len(x), t)).clip(-1, 1)
 
-        def noise(i: Array) -> Array:
-            return normal_rows(fold_rows(step_keys, i), source.shape[1:])
+            def noise(i: Array | int) -> Images:
+                drawn = normal_rows(fold_rows(step_keys, i), shape)
+                return drawn if first is None else jnp.where(i == replaced, first, drawn)
 
-        bridge = samplers.Bridge(self.denoiser.path, denoise, anchor)
-        return samplers.sample(sampler, bridge, noise, steps, loop)
+            return samplers.sample(sampler, samplers.Bridge(path, denoise, anchor), noise, calls, loop)
 
-    def denoise(self, network: Any, x: Array, t: Array, source: Array, condition: Any) -> Array:
-        return self.denoiser(_given(network, condition), x, t, source)
+        return Translator(sampler.calls, translate)
 
-    def _anchor(self, source: Array, keys: Array) -> Array:
-        return source + self.base_noise * normal_rows(keys, source.shape[1:]) if self.base_noise else source
+    def denoise(self, given: Given, x: Images, t: PerRow) -> Images:
+        return self.denoiser(lambda x, time: given.network(x, time, time, given.condition)[0], x, t, given.source)
 
-
-def _given(network: Callable[..., Array], condition: Any) -> Network:
-    return lambda x, c_noise: network(x, c_noise, c_noise, condition)
+    def _anchor(self, source: Images, noise: Images) -> Images:
+        return source + self.base_noise * noise if self.base_noise else source

@@ -1,37 +1,24 @@
-"""Config files, and `--config.a.b=value` overrides."""
+"""Config files, and `--config.a.b=value` overrides. configs/base.py has each field's rules."""
 
-import ast
-import functools
-import math
-import operator
+import os
 import runpy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from common.errors import UserError, at_most, require, unknown
+from common.errors import at_most, require, unknown
 from configs import limits
-
-POSITIVE = ("steps", "batch_size", "accumulate", "log_every", "checkpoint_every", "keep_checkpoints", "learning_rate")
-SHARES = ("ema", "condition_dropout", "dropout", "data.held_out_share")
-PRECISIONS = ("float32", "bfloat16")
-LIMITS = {
-    **dict.fromkeys(("sample_steps", "evaluate_steps"), limits.SAMPLING_STEPS),
-    **dict.fromkeys(("batch_size", "accumulate"), limits.BATCH),
-    **dict.fromkeys(("time_shift_base", "repa_hidden"), limits.WIDTH),
-    "steps": limits.TRAINING_STEPS,
-    "evaluate_count": limits.IMAGES,
-    "data.workers": limits.WORKERS,
-}
+from configs.base import FIELDS
+from configs.fields import SIZE, Field
 
 
-def run_file(name: str, shipped: Path, function: str) -> Any:
+def run_file(name: str, shipped: Path, function: str) -> Callable[[], Any]:
     """That function of a config file, given its path or the name of one in the folder `shipped`."""
     path = Path(name)
     if not path.is_file():
-        known = {file.stem: file for file in shipped.glob("*.py") if file.stem not in ("__init__", "base")}
+        known = {file.stem: file for file in shipped.glob("*.py") if f"\ndef {function}(" in file.read_text("utf-8")}
         if path.stem not in known or path.parent.name not in ("", shipped.name):
             raise unknown(function.removeprefix("get_"), name, known)
         path = known[path.stem]
@@ -41,7 +28,7 @@ def run_file(name: str, shipped: Path, function: str) -> Any:
     return contents[function]
 
 
-def flatten(fields: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(fields: ConfigDict | Mapping[str, object], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in fields.items():
         nested = isinstance(value, ConfigDict | Mapping)
@@ -49,85 +36,46 @@ def flatten(fields: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[st
     return flat
 
 
-def override(config: ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
+def fields_where(config: ConfigDict, rule: Callable[[Field], bool]) -> set[str]:
+    return {name for name, field in FIELDS[config.pipeline].items() if rule(field)}
+
+
+def override(config: ConfigDict | Mapping[str, object], values: Mapping[str, object]) -> ConfigDict:
     """A checked copy with these fields changed. Text is read as the kind of value that its field holds."""
-    config, fields = ConfigDict(config.to_dict(), type_safe=False), flatten(config)
-    for name, value in values.items():
+    flat = flatten(config)
+    require(flat.get("pipeline") in tuple(FIELDS), "config.pipeline is neither tim nor bridge.")
+    fields = FIELDS[flat["pipeline"]]
+    for name, value in flatten(values).items():
         if name not in fields:
             raise unknown("config field", name, fields)
-        *groups, last = name.split(".")
-        group = functools.reduce(operator.getitem, groups, config)
-        group[last] = _read(name, value, fields[name]) if isinstance(value, str) else value
-    _check(flatten(config))
-    return config.lock()
+        require(name != "pipeline" or value == flat[name], "pipeline cannot change. Start from another config.")
+        flat[name] = fields[name].kind.read(os.fspath(value)) if isinstance(value, str | os.PathLike) else value
+    for name in sorted(flat.keys() ^ fields.keys()):
+        fault = "an unknown key" if name in flat else "missing"
+        require(False, f"config.{name} is {fault}. configs/base.py lists the fields.")
+    checked = ConfigDict({"data": {}}, type_safe=False)
+    checked.update_from_flattened_dict({name: _checked(name, field, flat[name]) for name, field in fields.items()})
+    return checked.lock()
 
 
-def read_size(text: str, name: str) -> tuple[int, int]:
-    """`256` or `256x384` → (height, width)."""
-    sides = text.lower().replace("×", "x").split("x")
-    valid = len(sides) <= 2 and all(side.isdecimal() and len(side) < 10 for side in sides)
-    require(valid, f"{name} must be a side or HEIGHTxWIDTH, such as 256 or 256x384, not {text!r}.")
-    return int(sides[0]), int(sides[-1])
+def _checked(name: str, field: Field, given: object) -> object:
+    value = _plain(given)
+    require(field.kind.accepts(value), f"config.{name} must be {field.kind.words}, not {str(value)[:80]!r}.")
+    parts = value if isinstance(value, tuple) else (value,)
+    at_most(field.limit, f"config.{name}", *(part for part in parts if isinstance(part, int)))
+    return value
 
 
-def sides(size: Any, field: str = "data.image_size") -> tuple[int, int]:
-    both = tuple(size) if isinstance(size, tuple | list) else (size, size)
-    valid = len(both) == 2 and all(isinstance(side, int) and side > 0 for side in both)
-    require(valid, f"{field} takes a positive whole number or (height, width), not {size!r}.")
+def _plain(value: object) -> object:
+    """JSON has no tuples, and no NumPy numbers."""
+    value = getattr(value, "tolist", lambda: value)()
+    return tuple(map(_plain, value)) if isinstance(value, list | tuple) else value
+
+
+def sides(size: object, field: str = "data.image_size") -> tuple[int, int]:
+    """256, (256, 384) or "256x384" → (height, width)."""
+    size = _plain(SIZE.read(size) if isinstance(size, str) else size)
+    both = size if isinstance(size, tuple) else (size, size)
+    require(SIZE.accepts(both), f"{field} must be {SIZE.words}, not {size!r}.")
     at_most(limits.SIDE, field, *both)
     return both[0], both[1]
-
-
-def _read(name: str, text: str, current: Any) -> Any:
-    if name == "remat":
-        return {"true": True, "false": False}.get(text.lower(), text)
-    if isinstance(current, str):
-        return text
-    if name == "data.image_size":
-        height, width = read_size(text, name)
-        return height if height == width else (height, width)
-    try:
-        value = ast.literal_eval(text.capitalize() if isinstance(current, bool) else text)
-    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-        value = None
-    match current, value:
-        case bool(), bool():
-            return value
-        case (bool(), _) | (_, bool()):
-            pass
-        case float(), int() | float():
-            return float(value)
-        case int(), int() | float() if value % 1 == 0:
-            return int(value)
-        case tuple(), tuple() | list():
-            return tuple(value)
-        case (int(), *_), int():
-            return (value,)
-    raise UserError(f"Config field {name} takes a value like {current!r}, not {text!r}.")
-
-
-def _check(fields: Mapping[str, Any]) -> None:
-    for name, value in fields.items():
-        if name in POSITIVE:
-            require(0 < value < math.inf, f"Config field {name} must be positive, not {value}.")
-        elif name in SHARES:
-            require(0 <= value < 1, f"Config field {name} must be in [0, 1), not {value}.")
-        elif name in ("sample_steps", "evaluate_steps"):
-            counts = value and all(isinstance(count, int) and count > 0 for count in value)
-            require(counts, f"Config field {name} must list positive step counts, not {value}.")
-        elif isinstance(value, int | float) and name != "data.workers":
-            require(value >= 0, f"Config field {name} must not be negative, as {value} is.")
-    for name in fields.keys() & LIMITS.keys():
-        values = fields[name] if isinstance(fields[name], tuple | list) else [fields[name]]
-        at_most(LIMITS[name], f"Config field {name}", *values)
-    if "guidance_interval" in fields:
-        interval = fields["guidance_interval"]
-        require(
-            all(isinstance(end, int | float) for end in interval), f"guidance_interval takes numbers, not {interval}."
-        )
-    require(fields["seed"] < 2**32, "Config field seed must be below 2**32.")
-    if fields["remat"] not in (False, "elementwise", True):
-        raise unknown("remat", str(fields["remat"]), ("False", "elementwise", "True"))
-    for name in fields.keys() & {"precision", "autoencoder_precision"}:
-        if fields[name] not in PRECISIONS:
-            raise unknown(name, fields[name], PRECISIONS)

@@ -2,7 +2,7 @@
 
 A batch is a dict of arrays with one row for each example:
 
-    image         uint8 [H, W, C]       the target
+    image         uint8 [H, W, C]       the target; or float32 in [−1, 1], as `source` may be
     label         int32 []              if the data has classes
     source        uint8 [H, W, C']      if it has pairs
     caption       str                   if it has captions (a list; never sent to a device)
@@ -14,11 +14,16 @@ A batch is a dict of arrays with one row for each example:
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from jax import Array
+
+from common.errors import at_most, require
+from configs import limits
 
 Batch = dict[str, Any]
+Pixels = TypeVar("Pixels", Array, np.ndarray)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,14 +37,26 @@ class DataSpec:
     source_channels: int = 0
     captioned: bool = False
 
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "DataSpec":
+        like: dict = dataclasses.asdict(cls(1, 1, 1)) | {"class_names": []}
+        for name in sorted(stored.keys() | like.keys()):
+            fits = name in stored and name in like and type(stored[name]) is type(like[name])
+            require(fits, f"data.{name} is missing or unknown, or has the wrong type.")
+        spec = dataclasses.replace(cls(**stored), class_names=tuple(stored["class_names"]))
+        at_most(limits.SIDE, "the data's size", spec.height, spec.width, spec.channels, spec.source_channels)
+        positive = min(spec.height, spec.width, spec.channels, spec.source_channels + 1) > 0
+        require(positive and all(isinstance(name, str) for name in spec.class_names), "data has a wrong value.")
+        return spec
 
-def to_float(pixels: Any) -> Any:
-    """uint8 → [−1, 1], for NumPy and JAX arrays alike."""
-    return pixels.astype(np.float32) / 127.5 - 1
+
+def to_float(pixels: Pixels) -> Pixels:
+    """uint8 → [−1, 1]. Floats are that already."""
+    return pixels.astype(np.float32) / 127.5 - 1 if pixels.dtype == np.uint8 else pixels.astype(np.float32)
 
 
-def to_uint8(images: Any) -> Any:
-    return ((images.clip(-1, 1) + 1) * 127.5).round().astype(np.uint8)
+def to_uint8(images: Pixels) -> Pixels:
+    return images if images.dtype == np.uint8 else ((images.clip(-1, 1) + 1) * 127.5).round().astype(np.uint8)
 
 
 def images_per_encoding(shape: tuple[int, ...]) -> int:

@@ -13,7 +13,7 @@ def require(condition: object, message: str) -> None:
         raise UserError(message)
 
 
-def at_most(limit: int, name: str, *values: float) -> None:
+def at_most(limit: float, name: str, *values: float) -> None:
     require(all(value <= limit for value in values), f"{name} is past the limit of {limit:,}. Lower it.")
 
 

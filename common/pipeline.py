@@ -1,77 +1,160 @@
-"""All that the one trainer knows of a method: a few pure functions."""
+"""All that the trainer, the samplers and the commands know of a method. TiM and the bridges subclass `Pipeline`."""
 
-import dataclasses
+import abc
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from jax import Array
+import jax
+import jax.numpy as jnp
+from ml_collections import ConfigDict
 
-from common.arrays import Loop
+from common.arrays import Images, Keys, Loop, Params, Scalar, Shapes, fold_rows
+from common.choices import Tables, choose, parse_sum
 from common.data import Batch, DataSpec
-from common.networks.blueprint import Blueprint, Params
+from common.errors import require
+from common.networks.blueprint import Blueprint
+from common.networks.protocol import Network
+from common.storage.workdir import Run
+from common.terms import LOSS_TERMS, Loss, Prediction, Term
+
+LARGEST_SIDE = 4096  # to sample at
+_FIRST_TERM_KEY = 16  # a method numbers its own draws from 0
+
+Loaded = dict[str, Any]  # each `Frozen` by its name, loaded
 
 
 class Frozen(NamedTuple):
-    """Arrays that are never trained, such as an autoencoder's. Their shapes are known without loading them."""
+    """Arrays that are never trained, such as an autoencoder's."""
 
-    shapes: Any
-    load: Callable[[], Any]
+    load: Callable[[], object]
+    shapes: object = None  # if they are known without loading
 
 
 class Context(NamedTuple):
-    step: Array
+    step: Scalar
     ema: Params
-    frozen: dict[str, Any]
+    frozen: Loaded
     since: int = 0  # the last of the pipeline's milestones that `step` has reached
 
 
 class Knobs(NamedTuple):
-    """The settings of sampling that change without compiling again."""
+    """The settings of sampling that change without compiling again, since they are traced."""
 
-    steps: Any
-    guidance: Any = 1.0
-    begin: Any = 0.0  # the shares of the steps between which this call goes
-    end: Any = 1.0
+    steps: int
+    guidance: float = 1.0
+    begin: float = 0.0  # the shares of the steps between which this call goes
+    end: float = 1.0
 
 
 class Sampling(NamedTuple):
-    # Weights, frozen, rows, their keys, knobs, and what runs the sampler's steps → the last state, as images or latents
-    generate: Callable[[Params, dict[str, Any], Batch, Array, Knobs, Loop], Array]
+    # Weights, frozen, requests, their keys, knobs, and what runs the sampler's steps → images or latents
+    generate: Callable[[Params, Loaded, Batch, Keys, Knobs, Loop], Images]
     calls: Callable[[int], int]  # the network calls that it makes when asked for so many
-    name: str
-    state: Any  # the shapes of what the steps carry for one image
-    decode: Callable[[Any, Array], Array] | None = None  # the frozen `decoder` and latents → images
+    state: tuple[jax.ShapeDtypeStruct, ...] | jax.ShapeDtypeStruct  # what the steps carry for one image
+    decode: Callable[[Params, Images], Images] | None = None  # the frozen `decoder` and latents → images
 
 
-@dataclasses.dataclass(frozen=True)
-class Pipeline:
-    blueprint: Blueprint[Any]
-    loss: Callable[[Params, Batch, Array, Context], tuple[Array, dict[str, Array]]]  # a mean over rows, and metrics
-    sampling: Callable[[str, tuple[int, int]], Sampling]  # for a sampler's name and an image size
-    stride: int  # divides every image side
-    period: int = 1  # divides every device's microbatch
+class Pipeline(abc.ABC):
+    """What a run's config chose. Making one checks the choices, and loads no weights."""
+
+    kind: str  # the config's `pipeline`
+    blueprint: Blueprint[Network]
+    default_sampler: str  # what `auto` means
+    downscale = 1  # from an image's side to the network's
+    period = 1  # divides every device's microbatch
     milestones: tuple[int, ...] = ()  # steps where the loss is compiled anew, since a branch would make the host wait
-    frozen_for_training: Callable[[Batch], dict[str, Frozen]] = lambda batch: {}
-    frozen_for_sampling: dict[str, Frozen] = dataclasses.field(default_factory=dict)
-    encoded_shapes: Callable[[tuple[int, int]], Batch] = lambda size: {}  # what `prepare` adds to an image of a size
-    on_host: Callable[[Batch], Batch] = lambda batch: batch  # what cannot be compiled: captions → features
-    inherit: Callable[[Params, DataSpec], Params] = lambda params, data: params  # another run's weights, made to fit
+
+    def __init__(self, run: Run):
+        self.run = run
+        self.stored: dict[str, Batch] = {}  # frozen arrays that prepared data holds, which spare their encoder
+
+    @staticmethod
+    @abc.abstractmethod
+    def tables(config: ConfigDict) -> Tables:
+        """Of the fields that choose this method's parts."""
+
+    @abc.abstractmethod
+    def own_loss(self, params: Params, batch: Batch, keys: Keys, context: Context) -> Loss:
+        """The method's term of the loss."""
+
+    @abc.abstractmethod
+    def sampling(self, sampler: str, size: tuple[int, int]) -> Sampling:
+        """For images of this height and width."""
+
+    @abc.abstractmethod
+    def flow(self, params: Params, batch: Batch, keys: Keys, frozen: Loaded) -> tuple[Any, ...]:
+        """TiM's network function, transport, data and condition as the loss would use them, to study df/dt."""
+
+    @staticmethod
+    def fitted(run: Run, examples: Iterator[Batch], earlier: Run | None) -> Run:
+        """The run to train, with whatever it takes from its data, or keeps from the run that it continues."""
+        return run
+
+    def inherit(self, params: Params, data: DataSpec) -> Params:
+        """The weights of a run on other data, made to fit this one."""
+        return params
+
+    def frozen_for_data(self, batch: Batch) -> dict[str, Frozen]:
+        """What `own_loss` needs for batches with these keys."""
+        return {}
+
+    def frozen_for_sampling(self) -> dict[str, Frozen]:
+        return {}
+
+    def on_host(self, batch: Batch) -> Batch:
+        """What cannot be compiled: captions → features."""
+        return batch
+
+    def encoder(self) -> Callable[[Batch], Batch]:
+        """For `prepare`: a batch → the keys to store beside it."""
+        return lambda batch: {}
+
+    def encoded_shapes(self, size: tuple[int, int]) -> Shapes:
+        """Of those keys, for one image."""
+        return {}
+
+    @property
+    def stride(self) -> int:
+        """Divides every image's sides."""
+        return self.blueprint.abstract.stride * self.downscale
+
+    def hidden_names(self) -> frozenset[str]:
+        return self.blueprint.matrices_in(self.blueprint.abstract.hidden_layers())
+
+    def chosen_sampling(self, sampler: str | None = None, size: tuple[int, int] | None = None) -> Sampling:
+        """By default the config's sampler, at the training size."""
+        height, width = size or (self.run.data.height, self.run.data.width)
+        require(
+            all(0 < side <= LARGEST_SIDE and side % self.stride == 0 for side in (height, width)),
+            f"The size {height}x{width} must have sides that are multiples of {self.stride}, up to {LARGEST_SIDE}.",
+        )
+        sampler = sampler or self.run.config.sampler
+        return self.sampling(self.default_sampler if sampler == "auto" else sampler, (height, width))
+
+    @functools.cached_property
+    def terms(self) -> dict[str, Term]:
+        """Only training makes them, so a model samples without their plugin."""
+        choices = parse_sum(self.run.config.loss_terms, "loss_terms")
+        terms = {choice.name: choose(LOSS_TERMS, str(choice), "loss_terms") for choice in choices}
+        require(len(terms) == len(choices), "loss_terms names a term twice. Give the second an entry of its own.")
+        return {name: term for name, term in terms.items() if term}
+
+    def frozen_for_training(self, batch: Batch) -> dict[str, Frozen]:
+        return self.frozen_for_data(batch) | {
+            f"{name} term": Frozen(x.load, x.shapes) for name, x in self.terms.items()
+        }
+
+    def loss(self, params: Params, batch: Batch, keys: Keys, context: Context) -> tuple[Scalar, dict[str, Scalar]]:
+        """own loss + Σ weight × the mean of a term over the rows; and the metrics."""
+        value, metrics, features, *seen = self.own_loss(params, batch, keys, context)
+        for number, (name, term) in enumerate(self.terms.items(), _FIRST_TERM_KEY):
+            require(name not in (*metrics, "step"), f"{name} is a metric already. Give the loss term another name.")
+            prediction = Prediction(*seen, features, batch, fold_rows(keys, number), self.blueprint.bind(params))  # type: ignore
+            metrics[name] = term.loss(prediction, context.frozen[f"{name} term"]).astype(jnp.float32).mean()
+            value += term.weight * metrics[name]
+        return value, metrics
 
 
-def with_stored(pipeline: Pipeline, stored: dict[str, Any]) -> Pipeline:
-    """Frozen arrays that prepared data holds are taken from it, so that their encoder is never loaded."""
-
-    def replaced(frozen: dict[str, Frozen]) -> dict[str, Frozen]:
-        known = frozen.keys() & stored.keys()
-        return frozen | {name: frozen[name]._replace(load=functools.partial(stored.get, name)) for name in known}
-
-    return dataclasses.replace(
-        pipeline,
-        frozen_for_training=lambda batch: replaced(pipeline.frozen_for_training(batch)),
-        frozen_for_sampling=replaced(pipeline.frozen_for_sampling),
-    )
-
-
-def load_all(frozen: dict[str, Frozen]) -> dict[str, Any]:
+def load_all(frozen: dict[str, Frozen]) -> Loaded:
     return {name: part.load() for name, part in frozen.items()}

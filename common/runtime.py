@@ -1,64 +1,96 @@
-"""Process-wide settings: the compilation cache, the allocator and the log."""
+"""What anystep wants of its process. The command line sets it for good, and a Python call only while it lasts."""
 
+import contextlib
 import importlib.metadata
 import importlib.util
 import logging
 import os
 import sys
-from pathlib import Path
-from typing import Any
+import traceback
+import warnings
+from collections.abc import Iterator
+from unittest import mock
 
-import absl.logging
+import fsspec.config
 import jax
-import tqdm
-from jax._src import compilation_cache
+from jax._src import compilation_cache, config
+from PIL import Image
+from tqdm import tqdm
 
 from common.networks.backend import allocator
 from common.storage.cache import cache_dir
-from common.storage.files import configure_buckets
 
 NVIDIA_DEVICES = ("/dev/nvidia0", "/dev/nvidiactl", "/dev/dxg")  # the last is WSL's
-
-
-def enable_compilation_cache() -> None:
-    if not jax.config.values["jax_compilation_cache_dir"]:
-        jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "xla"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
-        _drop_damaged_entries(cache_dir() / "xla")
-
-
-def _drop_damaged_entries(folder: Path) -> None:
-    """JAX writes an entry in place, and never replaces one that a kill has cut short. It has no setting for this."""
-    read = compilation_cache.get_executable_and_time
-
-    def read_or_drop(key: str, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return read(key, *args, **kwargs)
-        except Exception:  # from zlib, zstd or XLA
-            (folder / f"{key}-cache").unlink(missing_ok=True)
-            return None, None
-
-    compilation_cache.get_executable_and_time = read_or_drop  # type: ignore[assignment]
+_for_good = contextlib.ExitStack()
 
 
 def configure_process(cpu_only: bool = False) -> None:
-    """For the command line, which owns its process."""
-    enable_compilation_cache()
-    configure_buckets()
+    """Gives the process over to anystep. With no accelerator it also tunes the allocator, so call it before JAX."""
+    _for_good.close()
+    _for_good.enter_context(_libraries())
     if cpu_only or not _may_have_accelerator():
         jax.config.update("jax_platforms", "cpu")
         allocator.keep_freed_memory()
 
 
-def skip_idle_plugins() -> None:
-    """With no GPU, the `plan` extra's CUDA plugin would look for its libraries, and print a traceback."""
-    if not _may_have_accelerator():
-        jax.config.update("jax_platforms", "cpu")
+@contextlib.contextmanager
+def own_settings() -> Iterator[None]:
+    """For one call from Python. Whatever the caller has set wins, and all is as it was afterwards."""
+    # With no GPU, the `plan` extra's CUDA plugin would look for its libraries, and print a traceback.
+    with contextlib.nullcontext() if _may_have_accelerator() else config.jax_platforms("cpu"):
+        jax.devices()
+    variables = set(os.environ)
+    try:
+        # Without a handler, Orbax would add one for good.
+        with _libraries(), mock.patch.object(logging.root, "handlers", logging.root.handlers or [_PlainHandler()]):
+            yield
+    finally:
+        for name in os.environ.keys() - variables:
+            del os.environ[name]
+
+
+@contextlib.contextmanager
+def _libraries() -> Iterator[None]:
+    os.environ.setdefault("EPATH_USE_TF", "false")  # or, with the tfds extra, TensorFlow would take gcsfs's place
+    os.environ.setdefault("NO_GCE_CHECK", "true")  # or importing TFDS probes the network
+    # Or gcsfs would keep a folder's listing for ever, and never see what Orbax or another host writes there.
+    buckets = mock.patch.dict(fsspec.config.conf, gcs={"use_listings_cache": False} | fsspec.config.conf.get("gcs", {}))
+    with (
+        buckets,
+        warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+        cached_compilation(),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def cached_compilation() -> Iterator[None]:
+    """Keeps compiled programs in anystep's cache, unless JAX has been given one."""
+    if config.compilation_cache_dir.value:
+        yield
+        return
+    folder, read = cache_dir() / "xla", compilation_cache.get_executable_and_time
+
+    def read_or_drop(key: str, *args: object) -> object:
+        """JAX writes an entry in place, and never replaces one that a kill has cut short."""
+        try:
+            return read(key, *args)  # type: ignore[arg-type]
+        except Exception:  # from zlib, zstd or XLA
+            (folder / f"{key}-cache").unlink(missing_ok=True)
+            return None, None
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(config.compilation_cache_dir(str(folder)))
+        stack.enter_context(config.persistent_cache_min_compile_time_secs(0.2))
+        stack.enter_context(mock.patch.object(compilation_cache, "get_executable_and_time", read_or_drop))
+        compilation_cache.reset_cache()  # JAX looks only once whether it has one
+        stack.callback(compilation_cache.reset_cache)
+        yield
 
 
 def _may_have_accelerator() -> bool:
     """Asking JAX for its backend would start it too soon."""
-    if asked := jax.config.values["jax_platforms"]:
+    if asked := config.jax_platforms.value:
         return asked != "cpu"
     plugins = {entry.value for entry in importlib.metadata.entry_points(group="jax_plugins")}
     if not any(map(os.path.exists, NVIDIA_DEVICES)):
@@ -66,15 +98,21 @@ def _may_have_accelerator() -> bool:
     return bool(plugins or importlib.util.find_spec("libtpu"))
 
 
-def log_plainly() -> None:
-    """Our messages and CLU's on the first host, and anyone's warnings, above the progress bar."""
-    first_host = jax.process_index() == 0
+def own_the_log() -> None:
+    """For the command line. When one array fails, Orbax drops its other tasks, and each would print a traceback."""
 
-    class Handler(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            wanted = first_host and (record.name == "anystep" or "/clu/" in record.pathname)
-            if wanted or record.levelno >= logging.WARNING:
-                tqdm.tqdm.write(record.getMessage(), sys.stderr)
+    def report(unraisable: "sys.UnraisableHookArgs") -> None:
+        files = [frame.filename for frame in traceback.extract_tb(unraisable.exc_traceback)]
+        if not any("/orbax/" in file or "/asyncio/" in file for file in files):
+            sys.__unraisablehook__(unraisable)
 
-    logging.root.handlers = [Handler()]
-    absl.logging.get_absl_logger().setLevel(logging.INFO)
+    sys.unraisablehook, logging.root.handlers = report, [_PlainHandler()]
+    logging.getLogger("asyncio").disabled = True
+
+
+class _PlainHandler(logging.Handler):
+    """Our messages on the first host, and anyone's warnings, above the progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING or (record.name == "anystep" and jax.process_index() == 0):
+            tqdm.write(record.getMessage(), sys.stderr)

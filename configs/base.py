@@ -1,103 +1,123 @@
-"""Every field and its default. The other configs are short overrides of these."""
+"""Every field, with its default and its rules. The other configs are short overrides of these."""
 
-from typing import Any
+from functools import partial
+from typing import TypeAlias
 
 from ml_collections import ConfigDict
 
+from configs import fields as kinds
+from configs import limits
+from configs.fields import COUNT, FLAG, NUMBER, POSITIVE_COUNT, SHARE, TEXT, Field, one_of
 
-def _shared() -> dict[str, Any]:
-    return {
-        "seed": 0,
-        "steps": 100_000,
-        "batch_size": 64,  # over all devices
-        "init_from": "",  # a workdir or an export whose weights to start from
-        "data": {
-            "source": "",  # a path, or a choice such as digits, tfds('imagenet2012') or pairs(SOURCES, TARGETS)
-            "layout": "",  # how to read a path given as the source, such as side_by_side('PATH')
-            "degrade": "none",  # makes a bridge's sources from single images: outlines, greyscale, blur, masked_centre
-            "image_size": 0,  # a side or (height, width); 0 is a built-in source's own
-            "channels": 0,  # 0 asks the data
-            "fit": "crop",  # crop, random_crop, pad, stretch, adm
-            "flip": False,
-            "buckets": (),  # shapes to train at; batch_size then counts images of image_size
-            "held_out_share": 0.05,  # if the data has no held-out split of its own
-            "workers": -1,  # decoding processes; -1 chooses
-        },
-        "optimizer": "muon",  # muon, adamw, radam
-        "learning_rate": 1e-3,
-        "schedule": "linear",  # linear, constant
-        "clip_norm": 1.0,  # 0 does not clip
-        "ema": 0.9999,  # the decay that the average warms up to
-        "precision": "bfloat16",  # or float32
-        "parallel": "mesh",  # mesh, mesh(fsdp=N), pmap
-        "accumulate": 1,  # microbatches in a step
-        "remat": False,  # recomputes for the backward pass: elementwise, all but the products; True, whole blocks
-        "log_every": 100,
-        "checkpoint_every": 2000,
-        "keep_checkpoints": 2,
-        "profile_step": 0,  # if set, traces five steps from this one for TensorBoard
-        "sampler": "auto",  # auto is the one that suits the objective
-        "sample_every": 2000,  # 0 writes no grids
-        "sample_steps": (1, 2, 4, 8),
-        "evaluate_every": 0,  # 0 does not evaluate during training
-        "evaluate_steps": (1, 2, 4, 8),
-        "evaluate_count": 5000,
-        "evaluate_split": "held_out",  # or train, as the papers do
-        "features": "auto",  # pixels, inception, dinov2; auto is pixels for tiny images and inception for the rest
-    }
+Config: TypeAlias = ConfigDict
+Sweep = dict[str, dict[str, object]]  # a name for each run → the fields that it changes
+
+Resumable, Inherited = partial(Field, resumable=True), partial(Field, inherited=True)
+PRECISIONS = ("float32", "bfloat16")
+
+_SHARED = {
+    "seed": Field(0, COUNT, 2**32 - 1),
+    "steps": Resumable(100_000, POSITIVE_COUNT, limits.TRAINING_STEPS),
+    "batch_size": Field(64, POSITIVE_COUNT, limits.BATCH),  # over all devices
+    "init_from": Field("", kinds.OPTIONAL_TEXT),  # a workdir or an export whose weights to start from
+    # The data
+    "data.source": Field("", TEXT),  # a path, or a choice such as digits, tfds('imagenet2012') or pairs(FROM, TO)
+    "data.layout": Field("", kinds.OPTIONAL_TEXT),  # how to read a path given as the source: side_by_side('PATH')
+    "data.degrade": Field("none", TEXT),  # makes a bridge's sources: outlines, greyscale, blur, masked_centre
+    "data.image_size": Field(0, kinds.SIZE, limits.SIDE),  # 0 is a built-in source's own
+    "data.channels": Field(0, one_of(0, 1, 3)),  # 0 asks the data
+    "data.fit": Field("crop", TEXT),  # crop, random_crop, pad, stretch, adm
+    "data.flip": Field(False, FLAG),
+    "data.buckets": Field((), kinds.SHAPES),  # shapes to train at; batch_size then counts images of image_size
+    "data.held_out_share": Field(0.05, SHARE),  # if the data has no held-out split of its own
+    "data.workers": Resumable(-1, kinds.WORKERS, limits.WORKERS),  # decoding processes
+    # The loss of TiM and of the any-step bridge. The defaults differ from PAPER_LOSS as docs/recipe.md measures.
+    "transport": Inherited("ot_fm(mean=-0.6, std=1.2)", TEXT),  # see tim/transports.py
+    "output": Inherited("bounded", TEXT),  # the picture that f implies; `image` leaves its range free; `direct` is f
+    "objective": Field("improved", TEXT),  # transition, diffusion, consistency, meanflow, ctm, pcm, shortcut
+    "derivative": Field("jvp", TEXT),  # or dde(epsilon=0.005)
+    "weighting": Field("sqrt('tan')", TEXT),  # reciprocal, soft_min_snr, sqrt, square, uniform; of t, odds or tan
+    "loss_terms": Field("none", TEXT),  # added to any method's loss, as in first(weight=0.1) + second
+    # Optimising
+    "optimizer": Field("muon", TEXT),  # muon, adamw, radam
+    "learning_rate": Resumable(1e-3, kinds.POSITIVE),
+    "schedule": Resumable("linear", TEXT),  # linear, constant
+    "clip_norm": Field(1.0, kinds.OPTIONAL_NUMBER),  # 0 does not clip
+    "ema": Field(0.9999, SHARE),  # the decay that the average warms up to
+    # The devices
+    "precision": Resumable("bfloat16", one_of(*PRECISIONS)),
+    "parallel": Resumable("mesh", TEXT),  # mesh, mesh(fsdp=N), pmap
+    "accumulate": Resumable(1, POSITIVE_COUNT, limits.BATCH),  # microbatches in a step
+    "remat": Resumable(False, one_of(False, "elementwise", True)),  # recomputes all but the products, or whole blocks
+    # What a run writes
+    "log_every": Resumable(100, kinds.PERIOD),
+    "checkpoint_every": Resumable(2000, kinds.PERIOD),
+    "keep_checkpoints": Resumable(2, POSITIVE_COUNT),
+    "profile_step": Resumable(0, kinds.PERIOD_OR_NEVER),  # if set, traces five steps from this one for TensorBoard
+    "sampler": Resumable("auto", TEXT),  # auto is the one that suits the objective
+    "sample_every": Resumable(2000, kinds.PERIOD_OR_NEVER),  # 0 writes no grids
+    "sample_steps": Resumable((1, 2, 4, 8), kinds.STEP_COUNTS, limits.SAMPLING_STEPS),
+    "evaluate_every": Resumable(0, kinds.PERIOD_OR_NEVER),  # 0 does not evaluate during training
+    "evaluate_steps": Resumable((1, 2, 4, 8), kinds.STEP_COUNTS, limits.SAMPLING_STEPS),
+    "evaluate_count": Resumable(5000, COUNT, limits.IMAGES),
+    "evaluate_split": Resumable("held_out", one_of("held_out", "train")),  # the papers score against train
+    "features": Resumable("auto", TEXT),  # pixels, inception, dinov2; auto is pixels for tiny images, else inception
+}
+
+_TIM = {
+    "pipeline": Inherited("tim", TEXT),
+    "network": Inherited("dit_s(patch=4, positions=True)", TEXT),  # dit_tiny to dit_xl, dit(width, depth, heads), unet
+    "condition_dropout": Field(0.1, SHARE),
+    "guidance": Resumable(1.0, NUMBER),
+    "guidance_interval": Resumable((0.0, 1.0), kinds.INTERVAL),  # in unit time, ends included
+    "model_guidance": Field("none", TEXT),  # or ema(scale=1.75, start=100000, low=0.3, high=0.8)
+    "autoencoder": Inherited("none", TEXT, movable=True),  # none, sd_vae, dc_ae
+    "autoencoder_precision": Resumable("float32", one_of(*PRECISIONS)),  # bfloat16 is faster, and far less exact
+    "repa": Field("none", TEXT, movable=True),  # none, dinov2
+    "repa_layer": Field(0, COUNT),  # 0 is the network's choice: a third of a DiT's depth, or a UNet's middle
+    "repa_hidden": Field(2048, COUNT, limits.WIDTH),
+    "repa_weight": Field(1.0, NUMBER),
+    "text_encoder": Inherited("transformers('google/flan-t5-base', length=64)", TEXT, movable=True),  # for captions
+    "pad_empty_caption": Field(False, FLAG),  # to each prompt's length, unmasked, as the official samplers do
+    "time_shift_base": Field(0, COUNT, limits.WIDTH),  # if set, the image side at which times are not shifted
+}
+
+_BRIDGE = {
+    "pipeline": Inherited("bridge", TEXT),
+    "method": Inherited("anystep", one_of("anystep", "sdb")),  # sdb reads the fields from `path` on, and not TiM's loss
+    "network": Inherited("unet(channels=64)", TEXT),
+    "data.degrade": Field("auto", TEXT),
+    "dropout": Field(0.0, SHARE),  # in the UNet
+    "path": Inherited("linear", TEXT),  # linear, ddbm_ve, ddbm_vp, i2sb, edm, trigflow
+    "preconditioning": Inherited("paper", TEXT),  # paper, ddbm, or estimated from the data
+    "prediction": Inherited("x0", TEXT),  # or score
+    "base_noise": Field(0.0, NUMBER),  # the paper's b
+}
+
+FIELDS = {"tim": _SHARED | _TIM, "bridge": _SHARED | _BRIDGE}
+PAPER_LOSS: dict[str, object] = {
+    "transport": "ot_fm",
+    "output": "direct",
+    "objective": "transition",
+    "derivative": "dde",
+}
 
 
-# TiM's loss as published. The defaults below differ from it in the ways that docs/recipe.md measures.
-PAPER_LOSS = {"transport": "ot_fm", "output": "direct", "objective": "transition", "derivative": "dde"}
+def tim(**overrides: object) -> Config:
+    return updated(_defaults("tim"), **overrides)
 
 
-def _transition_loss() -> dict[str, Any]:
-    return {
-        "transport": "ot_fm(mean=-0.6, std=1.2)",  # see tim/transports.py
-        "output": "bounded",  # the picture that f implies, in the pixels' range; `image` has no range; `direct` is f
-        "objective": "improved",  # transition, diffusion, consistency, meanflow, ctm, pcm, shortcut
-        "derivative": "jvp",  # or dde(epsilon=0.005)
-        "weighting": "sqrt('tan')",  # reciprocal, soft_min_snr, sqrt, square or uniform, of 't', 'odds' or 'tan'
-    }
+def bridge(**overrides: object) -> Config:
+    return updated(_defaults("bridge"), **overrides)
 
 
-def tim(**overrides: Any) -> ConfigDict:
-    fields = {
-        "pipeline": "tim",
-        "network": "dit_s(patch=4, positions=True)",  # dit_tiny, dit_s, dit_b, dit_l, dit_xl, dit(width, depth, heads)
-        "condition_dropout": 0.1,
-        "guidance": 1.0,
-        "guidance_interval": (0.0, 1.0),  # in unit time, ends included
-        "model_guidance": "none",  # or ema(scale=1.75, start=100000, low=0.3, high=0.8)
-        "autoencoder": "none",  # none, sd_vae, dc_ae
-        "autoencoder_precision": "float32",  # bfloat16 is faster on accelerators, and far less exact
-        "repa": "none",  # none, dinov2
-        "repa_layer": 0,  # 0 is a third of the depth
-        "repa_hidden": 2048,
-        "repa_weight": 1.0,
-        "text_encoder": "transformers('google/flan-t5-base', length=64)",  # used if the data has captions
-        "pad_empty_caption": False,  # to each prompt's length, unmasked, as the official samplers do
-        "time_shift_base": 0,  # if set, the image side at which times are not shifted
-    }
-    return updated(ConfigDict(_shared() | _transition_loss() | fields, type_safe=False), **overrides)
-
-
-def bridge(**overrides: Any) -> ConfigDict:
-    fields = {
-        "pipeline": "bridge",
-        "method": "anystep",  # or sdb, which reads the four fields from `path` on instead of the transition loss's
-        "network": "unet(channels=64)",  # or any of TiM's DiTs
-        "dropout": 0.0,  # in the UNet
-        "path": "linear",  # linear, ddbm_ve, ddbm_vp, i2sb, edm, trigflow
-        "preconditioning": "paper",  # paper, ddbm, or estimated from the data
-        "prediction": "x0",  # or score
-        "base_noise": 0.0,  # the paper's b
-    }
-    config = ConfigDict(_shared() | _transition_loss() | fields, type_safe=False)
-    return updated(updated(config, data={"degrade": "auto"}), **overrides)
-
-
-def updated(config: ConfigDict, **overrides: Any) -> ConfigDict:
+def updated(config: Config, **overrides: object) -> Config:
     """Changes fields that exist. `data={...}` changes only the fields that it names."""
     config.lock().update(overrides)
+    return config
+
+
+def _defaults(pipeline: str) -> Config:
+    config = ConfigDict({"data": {}}, type_safe=False)
+    config.update_from_flattened_dict({name: field.default for name, field in FIELDS[pipeline].items()})
     return config

@@ -3,12 +3,10 @@
 python main.py --config=configs/bridge_digits.py --workdir=runs/bridge_digits
 """
 
-from ml_collections import ConfigDict
-
 from configs import base
 
 
-def get_config() -> ConfigDict:
+def get_config() -> base.Config:
     return base.bridge(
         data={"source": "digits", "degrade": "outlines"},
         network="dit(width=96, depth=3, heads=3, patch=4, positions=True)",

@@ -6,12 +6,10 @@ Data: as DDBM distributes it, with x.png beside x_normal.png in train/ and val/.
 paper. The paper's FID, on the training set (Fig. 17-18): 4.16 at 5 steps and 3.27 at 20. Not reproduced here.
 """
 
-from ml_collections import ConfigDict
-
 from configs import base, bridge_edges2handbags
 
 
-def get_config() -> ConfigDict:
+def get_config() -> base.Config:
     return base.updated(
         bridge_edges2handbags.get_config(),
         data={"layout": "pairs('PATH/**/*_normal.png', 'PATH/**/*.png')", "image_size": 256},

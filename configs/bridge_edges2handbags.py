@@ -6,12 +6,10 @@ Data: pix2pix's edges2handbags as distributed, with train/ and val/. Hardware: o
 The paper's FID, on the training set (Fig. 14): 0.89 at 5 steps. Not reproduced here.
 """
 
-from ml_collections import ConfigDict
-
 from configs import base
 
 
-def get_config() -> ConfigDict:
+def get_config() -> base.Config:
     return base.bridge(
         data={"layout": "side_by_side('PATH')", "image_size": 64, "channels": 3, "flip": True},
         method="sdb",

@@ -5,12 +5,10 @@
 γ_max, b, η and ρ are tuned for twenty steps; see docs/bridges.md.
 """
 
-from ml_collections import ConfigDict
-
 from configs import base, bridge_fashion_anystep
 
 
-def get_config() -> ConfigDict:
+def get_config() -> base.Config:
     return base.updated(
         bridge_fashion_anystep.get_config(),
         method="sdb",

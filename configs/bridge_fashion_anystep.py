@@ -3,12 +3,10 @@
 python main.py --config=configs/bridge_fashion_anystep.py --workdir=runs/bridge_fashion_anystep
 """
 
-from ml_collections import ConfigDict
-
 from configs import base
 
 
-def get_config() -> ConfigDict:
+def get_config() -> base.Config:
     return base.bridge(
         data={"source": "fashion_mnist", "degrade": "outlines"},
         network="dit_tiny(heads=2, patch=7, positions=True)",

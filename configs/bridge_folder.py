@@ -3,12 +3,10 @@
 python main.py --config=configs/bridge_folder.py --config.data.source=PATH --workdir=runs/mine
 """
 
-from ml_collections import ConfigDict
-
 from configs import base
 
 
-def get_config() -> ConfigDict:
+def get_config() -> base.Config:
     return base.bridge(
         data={"image_size": 64, "flip": True},
         network="unet(channels=64, multipliers=(1, 2, 3, 4), attention_levels=(2, 3))",

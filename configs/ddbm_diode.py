@@ -6,12 +6,10 @@ The SDB paper's FID for it, on the training set (Fig. 16): 4.12 at 20 steps.
 Tested on seeded weights of its shapes, not on the released file.
 """
 
-from ml_collections import ConfigDict
-
 from configs import base, bridge_diode
 
 
-def get_config() -> ConfigDict:
+def get_config() -> base.Config:
     return base.updated(
         bridge_diode.get_config(), path="ddbm_vp", preconditioning="ddbm", sampler="sdb(eta=0.3, rho=0.8)"
     )

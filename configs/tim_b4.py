@@ -8,12 +8,10 @@ the authors' launch script; one A100 also holds it.
 The paper's FID (Table 11): 46.38 at 1 step, 23.54 at 8 and 15.06 at 50. Not reproduced here.
 """
 
-from ml_collections import ConfigDict
-
 from configs import base
 
 
-def get_config() -> ConfigDict:
+def get_config() -> base.Config:
     return base.tim(
         data={"source": "tfds('imagenet2012')", "image_size": 256, "channels": 3, "fit": "adm", "flip": True},
         network="dit_b(patch=4)",

@@ -3,12 +3,10 @@
 python main.py --config=configs/tim_fashion.py --workdir=runs/tim_fashion
 """
 
-from ml_collections import ConfigDict
-
 from configs import base
 
 
-def get_config() -> ConfigDict:
+def get_config() -> base.Config:
     return base.tim(
         data={"source": "fashion_mnist"},
         network="dit_tiny(heads=2, patch=7, positions=True)",

@@ -3,12 +3,10 @@
 python main.py --config=configs/tim_folder.py --config.data.source=PATH --workdir=runs/mine
 """
 
-from ml_collections import ConfigDict
-
 from configs import base
 
 
-def get_config() -> ConfigDict:
+def get_config() -> base.Config:
     return base.tim(
         data={"image_size": 64, "flip": True},
         network="dit_s(patch=4, positions=True)",

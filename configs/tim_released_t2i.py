@@ -5,12 +5,10 @@
 It was trained with OT-FM. Tested on seeded weights of its shapes, not on the released file.
 """
 
-from ml_collections import ConfigDict
-
 from configs import base, tim_t2i
 
 
-def get_config() -> ConfigDict:
+def get_config() -> base.Config:
     return base.updated(
         tim_t2i.get_config(),
         network="dit(width=1152, depth=28, heads=16, patch=1, rank=384, official_rope=True)",

@@ -7,8 +7,6 @@ Data: your own captioned images. Hardware: 16 A100s for about 30 days in the pap
 The paper's GenEval: 0.67 at 1 step, 0.76 at 8 and 0.83 at 128. Not reproduced here.
 """
 
-from ml_collections import ConfigDict
-
 from configs import base, tim_xl1_512
 
 SHAPES_AT_1024 = (1024, 1024), (896, 1152), (1152, 896), (768, 1344), (1344, 768), (512, 2048), (2048, 512)
@@ -17,7 +15,7 @@ BUCKETS = tuple(
 ) + ((256, 256),)
 
 
-def get_config() -> ConfigDict:
+def get_config() -> base.Config:
     return base.updated(
         tim_xl1_512.get_config(),
         data={"source": "", "image_size": 1024, "fit": "crop", "flip": False, "buckets": BUCKETS},

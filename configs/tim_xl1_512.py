@@ -7,12 +7,10 @@ Data: ImageNet-1k. Hardware: eight GPUs with 64 images each in the authors' conf
 The paper's FID (Table 14): 4.32 at 1 step, 2.77 at 2, 2.31 at 8 and 1.76 at 64. Not reproduced here.
 """
 
-from ml_collections import ConfigDict
-
 from configs import base, tim_xl2_256
 
 
-def get_config() -> ConfigDict:
+def get_config() -> base.Config:
     return base.updated(
         tim_xl2_256.get_config(),
         data={"image_size": 512},

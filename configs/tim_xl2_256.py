@@ -7,12 +7,10 @@ Data: ImageNet-1k. Hardware: eight GPUs with 64 images each in the authors' conf
 The paper's FID (Table 13): 3.15 at 1 step, 2.47 at 2, 2.06 at 8 and 1.68 at 100. Not reproduced here.
 """
 
-from ml_collections import ConfigDict
-
 from configs import base, tim_b4
 
 
-def get_config() -> ConfigDict:
+def get_config() -> base.Config:
     return base.updated(
         tim_b4.get_config(),
         network="dit_xl(patch=2)",

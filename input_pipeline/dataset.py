@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from common.data import Batch, DataSpec
+from common.data import Batch, DataSpec, to_uint8
 from input_pipeline.degradations import Degradation
 from input_pipeline.images import Shape
 
@@ -57,7 +57,7 @@ class Dataset:
         if flips is not None:
             for key in batch.keys() & PIXELS:
                 batch[key][flips] = batch[key][flips, :, ::-1]
-        return {"image": batch["image"], "source": self.degrade(batch["image"])} if self.degrade else batch
+        return {"image": batch["image"], "source": self.degrade(to_uint8(batch["image"]))} if self.degrade else batch
 
 
 def stack(examples: Sequence[dict[str, Any]]) -> Batch:

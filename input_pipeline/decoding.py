@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 from etils import epath
-from PIL import Image
 from tqdm import tqdm
 
 from common.data import Batch, DataSpec
@@ -34,13 +33,18 @@ def count_channels(listing: Listing, train: Split, key: str) -> int:
         return listing.arrays[key].shape[-1]
     for index in train.values():
         with contextlib.suppress(BadFile):
-            if not images.is_grey(listing.example(index)[key]):
+            if isinstance(image := listing.example(index)[key], np.ndarray):
+                return image.shape[-1]
+            if not images.is_grey(image):
                 return 3
     return 1
 
 
 def _load(listing: Listing, spec: DataSpec, fit: Fit, index: int, shape: Shape, place: Any = CENTRE) -> dict[str, Any]:
     example = listing.example(index)
+    if isinstance(example["image"], np.ndarray):
+        channels = {"image": spec.channels, "source": spec.source_channels}
+        return example | {k: images.fit_array(example[k], n, fit, shape, place) for k, n in channels.items() if n}
     target = images.decode(example["image"], spec.channels)
     example["image"] = images.to_array(fit(target, shape, place))
     if "source" in example:
@@ -115,8 +119,7 @@ def _fit_arrays(rows: Batch, spec: DataSpec, fit: Fit) -> Batch:
         return rows
     fitted = np.empty((len(rows["image"]), spec.height, spec.width, spec.channels), np.uint8)
     for row, pixels in zip(fitted, rows["image"], strict=True):
-        image = images.with_channels(Image.fromarray(pixels[..., 0]), spec.channels)
-        row[:] = images.to_array(fit(image, (spec.height, spec.width), CENTRE))
+        row[:] = images.fit_array(pixels, spec.channels, fit, (spec.height, spec.width), CENTRE)
     return rows | {"image": fitted}
 
 
@@ -156,7 +159,8 @@ def decode_split(
 def _sort_into_buckets(listing: Listing, split: Split, shapes: Sequence[Shape]) -> dict[Shape, np.ndarray]:
     def shape_of(index: int) -> Shape:
         try:
-            return images.upright_shape(listing.example(index)["image"])
+            image = listing.example(index)["image"]
+            return image.shape[:2] if isinstance(image, np.ndarray) else images.upright_shape(image)
         except BadFile:
             return 0, 0
 

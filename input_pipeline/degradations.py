@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from common.choices import Table
 from common.errors import require
 
 Degradation = Callable[[np.ndarray], np.ndarray]
@@ -82,11 +83,13 @@ def masked_centre(share: float = 0.5) -> Degradation:
     return functools.partial(_mask_centre, share=share)
 
 
-DEGRADATIONS: dict[str, Callable[..., Degradation | None]] = {
-    "none": lambda: None,
-    "auto": outlines,  # for data without pairs of its own
-    "outlines": outlines,
-    "greyscale": greyscale,
-    "blur": blur,
-    "masked_centre": masked_centre,
-}
+DEGRADATIONS = Table[Degradation | None](
+    {
+        "none": lambda: None,
+        "auto": outlines,  # for data without pairs of its own
+        "outlines": outlines,
+        "greyscale": greyscale,
+        "blur": blur,
+        "masked_centre": masked_centre,
+    }
+)

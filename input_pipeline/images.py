@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import io
-import warnings
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -11,15 +10,14 @@ import numpy as np
 from etils import epath
 from PIL import ExifTags, Image, ImageOps
 
-from common.errors import UserError
+from common.choices import Table
+from common.errors import UserError, require
 
 Shape = tuple[int, int]  # height, width
 
 MAX_PIXELS = 100_000_000
 CENTRE = (0.5, 0.5)
 BICUBIC = Image.Resampling.BICUBIC  # antialiased, as all of Pillow's filters are
-
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS takes its place
 
 
 class BadFile(UserError):
@@ -110,6 +108,16 @@ def to_array(image: Image.Image) -> np.ndarray:
 Fit = Callable[[Image.Image, Shape, tuple[float, float]], Image.Image]
 
 
+def fit_array(pixels: np.ndarray, channels: int, fit: Fit, shape: Shape, place: tuple[float, float]) -> np.ndarray:
+    """For uint8 or floats in [−1, 1], [H, W, C]. Floats keep their precision."""
+    require(pixels.shape[-1] in (1, channels), f"An image has {pixels.shape[-1]} channels, not {channels}. Convert it.")
+    if pixels.shape[:2] != shape:
+        black = 0 if pixels.dtype == np.uint8 else -1  # which `pad` must see as 0
+        planes = [np.asarray(fit(Image.fromarray(plane - black), shape, place)) for plane in np.moveaxis(pixels, -1, 0)]
+        pixels = np.stack(planes, -1) + black
+    return pixels if pixels.shape[-1] == channels else pixels.repeat(channels, -1)
+
+
 def random_crop(image: Image.Image, shape: Shape, place: tuple[float, float]) -> Image.Image:
     height, width = shape
     scale = max(height / image.height, width / image.width)
@@ -143,4 +151,4 @@ def stretch(image: Image.Image, shape: Shape, place: tuple[float, float]) -> Ima
     return image.resize(shape[::-1], BICUBIC)
 
 
-FITS: dict[str, Fit] = {"crop": crop, "random_crop": random_crop, "pad": pad, "stretch": stretch, "adm": adm}
+FITS = Table[Image.Image]({"crop": crop, "random_crop": random_crop, "pad": pad, "stretch": stretch, "adm": adm})

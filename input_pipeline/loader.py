@@ -2,8 +2,11 @@
 
 import atexit
 import contextlib
+import itertools
 import os
 import signal
+import sys
+import types
 import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
 from fractions import Fraction
@@ -33,6 +36,16 @@ def _start_worker(worker: int, workers: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and is the trainer's to handle
 
 
+@contextlib.contextmanager
+def _without_main() -> Iterator[None]:
+    """Or each new process would run the caller's script again, and its training with it."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+
+
 def _in_parallel(read: Callable[[Any], T], jobs: Sequence[Any], dataset: Dataset, ahead: int = 0) -> Iterator[T]:
     """`read` of each job, in order. Threads keep at least `ahead` of them going."""
     workers, done = dataset.workers, 0
@@ -44,7 +57,9 @@ def _in_parallel(read: Callable[[Any], T], jobs: Sequence[Any], dataset: Dataset
         options = grain.MultiprocessingOptions(workers, per_worker_buffer_size=2)
         try:
             with contextlib.closing(iter(results.mp_prefetch(options, worker_init_fn=_start_worker))) as iterator:
-                for result in iterator:
+                with _without_main():
+                    first = list(itertools.islice(iterator, 1))  # which starts the workers
+                for result in itertools.chain(first, iterator):
                     done += 1
                     yield result
             return

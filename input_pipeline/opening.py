@@ -4,12 +4,14 @@ import dataclasses
 import inspect
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
+from ml_collections import ConfigDict
 
-from common.choices import choose, parse
+from common.choices import Choice, Table, choose, parse
 from common.config import sides
 from common.data import DataSpec
 from common.errors import UserError, require, unknown
@@ -20,31 +22,31 @@ from input_pipeline.dataset import Dataset
 from input_pipeline.decoding import count_channels, decode_split
 from input_pipeline.degradations import DEGRADATIONS
 from input_pipeline.images import FITS, ImageFile, Shape
-from input_pipeline.sources import catalogue, folders
+from input_pipeline.sources import arrays, catalogue, folders
 from input_pipeline.sources.files import before_wildcards, expand, find_images
 from input_pipeline.sources.listing import Listing, splits
 
 SPLITS = ("train", "held_out")
-SOURCES: dict[str, Callable[..., Listing]] = {
-    "digits": catalogue.digits,
-    "fashion_mnist": catalogue.fashion_mnist,
-    "tfds": catalogue.tfds,
-    "pairs": folders.pairs,
-    "side_by_side": folders.side_by_side,
-}
+SOURCES = Table[Listing](
+    {
+        "digits": catalogue.digits,
+        "fashion_mnist": catalogue.fashion_mnist,
+        "tfds": catalogue.tfds,
+        "pairs": folders.pairs,
+        "side_by_side": folders.side_by_side,
+        arrays.SOURCE: arrays.absent,
+    }
+)
 BUILT_IN = ("digits", "fashion_mnist")
 _PATH_ARGUMENTS = ("folder", "data_dir", "sources", "targets")
 
 
-def bucket_shapes(data: Any) -> list[Shape]:
+def bucket_shapes(data: ConfigDict) -> list[Shape]:
     return sorted({sides(bucket, "Each of data.buckets") for bucket in data.buckets})
 
 
-def _check(data: Any) -> None:
+def _check(data: ConfigDict) -> None:
     require(data.source, "There is no data to read: set --config.data.source=PATH.")
-    require(data.channels in (0, 1, 3), f"data.channels must be 1, 3, or 0 to follow the data, not {data.channels}.")
-    require(0 <= data.held_out_share < 1, f"data.held_out_share must be from 0 to below 1, not {data.held_out_share}.")
-    require(data.workers >= -1, f"data.workers must be a count, or -1 to choose one, not {data.workers}.")
     if data.fit not in FITS:
         raise unknown("data.fit", data.fit, FITS)
     choose(DEGRADATIONS, data.degrade, "data.degrade")
@@ -52,6 +54,10 @@ def _check(data: Any) -> None:
 
 def is_prepared(source: str) -> bool:
     return (expand(source) / shards.MANIFEST).exists()
+
+
+def is_choice(source: str) -> bool:
+    return source.partition("(")[0] in SOURCES and not expand(source).exists()
 
 
 def _call(source: str) -> tuple[str, dict[str, Any]] | None:
@@ -82,21 +88,22 @@ def is_there(source: str) -> bool:
     return all(before_wildcards(path)[0].exists() for path in paths)
 
 
-def _list(data: Any) -> Listing:
+def _list(data: ConfigDict) -> Listing:
     if expand(data.source).exists() and data.get("layout"):
         name, args, kwargs = parse(data.layout, "data.layout")
-        arguments = [repr(str(arg).replace("PATH", data.source)) for arg in args]
-        arguments += [f"{key}={value!r}" for key, value in kwargs.items()]
-        return choose(SOURCES, f"{name}({', '.join(arguments)})", "data.layout")
+        args, kwargs = jax.tree.map(
+            lambda x: x.replace("PATH", data.source) if isinstance(x, str) else x, (args, kwargs)
+        )
+        return choose(SOURCES, str(Choice(name, args, kwargs)), "data.layout")
     if expand(data.source).exists():
-        return folders.folder(data.source, data.degrade)
+        return folders.folder(data.source, parse(data.degrade, "data.degrade").name)
     if data.source in SOURCES or re.fullmatch(r"\w+\(.*", data.source, re.DOTALL):
         return choose(SOURCES, data.source, "data.source")
     hint = unknown("name", data.source, SOURCES) if data.source.isidentifier() else "Check the path."
     raise UserError(f"data.source {data.source} does not exist. {hint}")
 
 
-def open_originals(data: Any, split: str, check: bool = True) -> Dataset:
+def open_originals(data: ConfigDict, split: str, check: bool = True, listing: Listing | None = None) -> Dataset:
     """A split as it is stored, without the sources that data.degrade makes."""
     _check(data)
     shape = sides(data.image_size) if data.image_size else None
@@ -106,7 +113,7 @@ def open_originals(data: Any, split: str, check: bool = True) -> Dataset:
         wanted = {field: value for field, value in wanted.items() if value} | {"buckets": shapes}
         return dataclasses.replace(shards.open_shards(expand(data.source), split, wanted, flip), workers=data.workers)
 
-    listing = _list(data)
+    listing = listing or _list(data)
     if not (shape := shape or listing.shape):
         raise UserError(f"{data.source} has no size of its own. Set --config.data.image_size.")
     require(not (shapes and listing.arrays), f"The images of {data.source} have one shape. Set data.buckets to ().")
@@ -120,14 +127,15 @@ def open_originals(data: Any, split: str, check: bool = True) -> Dataset:
     return dataclasses.replace(dataset, flip=flip, workers=data.workers, settings=f"{data.fit} {shapes}")
 
 
-def with_degradation(dataset: Dataset, data: Any) -> Dataset:
+def with_degradation(dataset: Dataset, data: ConfigDict) -> Dataset:
     degrade, spec = choose(DEGRADATIONS, data.degrade, "data.degrade"), dataset.spec
+    name = parse(data.degrade, "data.degrade").name
     if spec.source_channels:
         message = f"{data.source} has its own pairs, which data.degrade={data.degrade} would replace. Set it to auto."
-        require(data.degrade in ("none", "auto"), message)
+        require(name in ("none", "auto"), message)
     if spec.source_channels or degrade is None:
         return dataset
-    if data.degrade == "auto":
+    if name == "auto":
         log_once(log.info, "%s has no pairs, so its images' outlines are the sources.", data.source)
     is_identity = degrade is DEGRADATIONS["greyscale"]() and spec.channels == 1
     require(not is_identity, f"The images of {data.source} are grey already. Choose another data.degrade.")
@@ -139,11 +147,11 @@ def with_degradation(dataset: Dataset, data: Any) -> Dataset:
     return dataclasses.replace(dataset, spec=spec, degrade=degrade, settings=f"{dataset.settings} {data.degrade}")
 
 
-def open_dataset(data: Any, split: str = "train") -> Dataset:
-    """The `train` or `held_out` split of what config.data describes."""
+def open_dataset(data: ConfigDict, split: str = "train", listing: Listing | None = None) -> Dataset:
+    """The `train` or `held_out` split of what config.data describes, or of a `listing` in its place."""
     if split not in SPLITS:
         raise unknown("split", split, SPLITS)
-    return with_degradation(open_originals(data, split), data)
+    return with_degradation(open_originals(data, split, listing=listing), data)
 
 
 def read_sources(path: str, channels: int) -> Iterator[tuple[str, np.ndarray]]:

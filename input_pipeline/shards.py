@@ -20,12 +20,13 @@ from etils import epath
 from common.data import Batch, DataSpec
 from common.errors import UserError, require
 from common.log import log
+from common.storage import migration
 from common.storage.files import read_object
 from input_pipeline.dataset import FLIPPED, PIXELS, Dataset, digests_of
 from input_pipeline.images import Shape
 from input_pipeline.records import Records
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "prepared.json"
 EMPTY_CAPTION = "empty_caption.npz"
 
@@ -53,7 +54,7 @@ def read_manifest(folder: epath.Path) -> dict[str, Any]:
     require(version <= FORMAT_VERSION, newer)
     parts = all(isinstance(manifest.get(key), dict) for key in ("settings", "spec", "shards"))
     require(parts, f"{folder / MANIFEST} is damaged. Copy it again, or prepare into a new folder.")
-    return manifest
+    return manifest | ({"settings": migration.prepared_from_1(manifest["settings"])} if version == 1 else {})
 
 
 def index_if_whole(folder: epath.Path, shard: str) -> dict[str, Any] | None:

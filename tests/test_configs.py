@@ -20,8 +20,8 @@ SWEEPS = {"tim_digits": "derivative transport weighting", "bridge_digits": "gamm
 def test_a_config_builds(name):
     size = {"data.image_size": 28, "data.channels": 1} if "fashion" in name else {}  # so that its files are not needed
     run = synthetic.assumed_run(read_config(name, size))
-    pipeline = Trainer(run.config, build(run)).pipeline
-    assert pipeline.sampling(run.config.sampler, (run.data.height, run.data.width)).calls(5) == 5
+    pipeline = Trainer(build(run)).pipeline
+    assert pipeline.chosen_sampling().calls(5) == 5
     assert all(side % pipeline.stride == 0 for shape in run.config.data.buckets for side in shape)
 
 
@@ -61,7 +61,7 @@ from anystep import synthetic
 from common.training.step import Trainer
 
 run = synthetic.assumed_run(read_config(sys.argv[1], {"parallel": "mesh(fsdp=8)"}))
-trainer = Trainer(run.config, build(run))
+trainer = Trainer(build(run))
 batch = synthetic.batch_shapes(run.data, trainer.pipeline, run.config.batch_size)
 batch = jax.tree.map(lambda x: x.update(sharding=trainer.layout.by_row), batch)
 frozen = synthetic.frozen_shapes(trainer.pipeline.frozen_for_training(batch))

@@ -109,7 +109,7 @@ from common.training.step import Trainer
 
 def trainer(name, **fields):
     run = synthetic.assumed_run(read_config(name, {"data.image_size": 8, "optimizer": "adamw"} | fields))
-    return run, Trainer(run.config, build(run))
+    return run, Trainer(build(run))
 
 for name, network, derivative in ("tim_digits", %r, "dde"), ("bridge_digits", %r, "jvp"):
     state = trainer(name, network=network, parallel="mesh(fsdp=4)")[1].initial_state()

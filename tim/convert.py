@@ -5,14 +5,15 @@ import re
 import numpy as np
 from ml_collections import ConfigDict
 
+from common.arrays import Params
 from common.config import override, sides
 from common.data import DataSpec
 from common.errors import require
-from common.networks.blueprint import Blueprint, Params
-from common.networks.dit import DiT
+from common.networks.blueprint import Blueprint
+from common.networks.protocol import Network
 from common.storage.weights import Tensors, from_torch, renamer, shape_of
 from common.storage.workdir import Run
-from tim.parts import Parts
+from tim.pipeline import TimPipeline
 
 _torch_name = renamer(
     (r"^stem\.", "x_embedder.proj."),
@@ -44,7 +45,7 @@ def from_official(config: ConfigDict, tensors: Tensors) -> tuple[Run, Params]:
     data = DataSpec(*sides(config.data.image_size), pixel_channels, tuple(map(str, range(classes))), 0, captioned)
     # The projector was trained against the authors' REPA encoder, and serves nothing else.
     config = override(config, {"repa": "none", "repa_layer": 0, "output": "direct"})
-    given = Parts(Run(config, data))
+    given = TimPipeline(Run(config, data))
 
     sizes = {
         "width": width,
@@ -63,10 +64,10 @@ def from_official(config: ConfigDict, tensors: Tensors) -> tuple[Run, Params]:
             sizes["text_width"] = text_width
     network = f"dit({', '.join(f'{name}={value}' for name, value in sizes.items())})"
     run = Run(override(config, {"network": network}), data)
-    return run, convert(Parts(run).blueprint, tensors)
+    return run, convert(TimPipeline(run).blueprint, tensors)
 
 
-def convert(blueprint: Blueprint[DiT], tensors: Tensors) -> Params:
+def convert(blueprint: Blueprint[Network], tensors: Tensors) -> Params:
     """Separates the fused q, k and v, and drops the projector unless the network has one."""
     separate = {}
     for name in map(_torch_name, blueprint.shapes):
@@ -75,11 +76,11 @@ def convert(blueprint: Blueprint[DiT], tensors: Tensors) -> Params:
     for name, tensor in tensors.items():
         if fused := re.fullmatch(r"(.*attn\.)(qkv|kv)(\.\w+)", name):
             prefix, letters, leaf = fused.groups()
-            width = blueprint.abstract.size.width
+            width = blueprint.abstract.feature_width
             expected = (len(letters) * width, width)[: 1 + (leaf == ".weight")]
             require(tensor.shape == expected, f"Tensor {name} has shape {tensor.shape}, not {expected}.")
             for letter, part in zip(letters, np.split(tensor, len(letters)), strict=True):
                 separate[prefix + letter + leaf] = part
-        elif blueprint.abstract.aligned_layer or not name.startswith("projector."):
+        elif "projector.0.kernel" in blueprint.shapes or not name.startswith("projector."):
             separate[name] = tensor
     return from_torch(blueprint.shapes, separate, _torch_name)

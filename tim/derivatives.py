@@ -1,36 +1,45 @@
 """df/dt along one example's path x_t = α_t x + σ_t ε, with r fixed."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from common.arrays import per_row
+from common.arrays import Images, PerRow, per_row
+from common.choices import Table
 from common.errors import require
 from common.networks.backend.selection import finely
 from tim.transports import Transport, mix
 
-Network = Callable[[Array, Array, Array, Any], Array]  # f(x_t, t, r, condition), with t and r [B]
+Transition = Callable[[Images, PerRow, PerRow, Any], Images]  # f(x_t, t, r, condition)
+WithFeatures = Callable[[Images, PerRow, PerRow, Any], tuple[Images, Array | None]]
+Result = TypeVar("Result")
 
 
 class Rows(NamedTuple):
     """Training examples, each with its noise and its interval."""
 
-    x: Array
-    noise: Array
-    t: Array
-    r: Array
-    condition: Any = None
+    x: Images
+    noise: Images
+    t: PerRow
+    r: PerRow
+    condition: object = None  # any nest of arrays [B, ...]
 
 
-def forward(network: Callable[..., Any], transport: Transport, rows: Rows) -> Any:
+def forward(network: Callable[..., Result], transport: Transport, rows: Rows) -> Result:
     return network(transport.noised(rows.x, rows.noise, rows.t), rows.t, rows.r, rows.condition)
 
 
-def finite_difference(network: Network, transport: Transport, rows: Rows, epsilon: float) -> Array:
-    """The DDE (Eq. 10). Both sides share one call, and stay inside the time range."""
+def finite_difference(network: Transition, transport: Transport, rows: Rows, epsilon: float) -> Images:
+    """The DDE (Eq. 10): (f(x_{t+ε}, t + ε, r) − f(x_{t−ε}, t − ε, r)) / 2ε, in one call and inside the time range.
+
+    >>> from tim.transports import TRANSPORTS
+    >>> rows = Rows(x=jnp.zeros((1, 2)), noise=jnp.ones((1, 2)), t=jnp.full(1, 0.5), r=jnp.zeros(1))
+    >>> print(finite_difference(lambda x, t, r, _: x**2, TRANSPORTS["ot_fm"](), rows, 0.01).round(3))  # d/dt t² at ½
+    [[1. 1.]]
+    """
     clock = transport.clock
     later, earlier = (clock.time(clock.unit(rows.t) + step) for step in (epsilon, -epsilon))
     # The two sides are neighbours, so they stay on their row's device.
@@ -41,8 +50,8 @@ def finite_difference(network: Network, transport: Transport, rows: Rows, epsilo
     return (f[:, 0] - f[:, 1]) / per_row(later - earlier, rows.x)
 
 
-def push_forward(network: Callable[..., tuple[Array, Any]], transport: Transport, rows: Rows) -> tuple[Array, ...]:
-    """The output, the exact df/dt and the network's extras, from one pass."""
+def push_forward(network: WithFeatures, transport: Transport, rows: Rows) -> tuple[Images, Images, Array | None]:
+    """The output, the exact df/dt = ∂_x f · (α′ x + σ′ ε) + ∂_t f, and the network's features, from one pass."""
     rate = transport.rates(rows.t)
     primals = transport.noised(rows.x, rows.noise, rows.t), rows.t
     tangents = mix(rate.alpha, rows.x, rate.sigma, rows.noise), jnp.ones_like(rows.t)
@@ -58,4 +67,4 @@ def dde(epsilon: float = 0.005) -> Derivative:
     return Derivative(epsilon)
 
 
-DERIVATIVES: dict[str, Callable[..., Derivative]] = {"dde": dde, "jvp": lambda: Derivative(None)}
+DERIVATIVES = Table[Derivative]({"dde": dde, "jvp": lambda: Derivative(None)})

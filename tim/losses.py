@@ -1,6 +1,6 @@
-"""Algorithm 1."""
+"""TiM's loss (Algorithm 1): the network's output for a jump t → r, against a target made from its own df/dt."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,12 +9,30 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from common.arrays import normal_rows, per_row, row_mean, split_rows
-from common.choices import choose
-from tim.derivatives import DERIVATIVES, Derivative, Network, Rows, finite_difference, forward, push_forward
+from common.arrays import Images, Keys, PerRow, Tree, normal_rows, per_row, row_mean, split_rows
+from common.choices import Tables, choose
+from common.terms import Loss
+from tim.derivatives import (
+    DERIVATIVES,
+    Derivative,
+    Rows,
+    Transition,
+    WithFeatures,
+    finite_difference,
+    forward,
+    push_forward,
+)
 from tim.objectives import OBJECTIVES, Objective
+from tim.outputs import without_features
 from tim.transports import TRANSPORTS, Transport, mix
 from tim.weightings import WEIGHTINGS, Weighting
+
+METHOD_TABLES: Tables = {
+    "transport": TRANSPORTS,
+    "objective": OBJECTIVES,
+    "derivative": DERIVATIVES,
+    "weighting": WEIGHTINGS,
+}
 
 
 class Method(NamedTuple):
@@ -24,26 +42,22 @@ class Method(NamedTuple):
     weighting: Weighting
 
     @classmethod
-    def of(cls, config: Any) -> "Method":
+    def of(cls, config: Mapping[str, str]) -> "Method":
         """From the choices in the config's fields of the same names."""
-        tables: tuple[Any, ...] = TRANSPORTS, OBJECTIVES, DERIVATIVES, WEIGHTINGS
-        return cls(*(choose(table, config[field], field) for table, field in zip(tables, cls._fields, strict=True)))
+        return cls(**{field: choose(table, config[field], field) for field, table in METHOD_TABLES.items()})
 
 
-class Loss(NamedTuple):
-    value: Array
-    metrics: dict[str, Array]
-    extras: Any  # the network's second output, for every row
-
-
-def transition_target(transport: Transport, rows: Rows, df_dt: Array) -> Array:
+def transition_target(transport: Transport, rows: Rows, df_dt: Images) -> Images:
     """f̂ = α̂ x + σ̂ ε + (B / ∂_t B) (α̂' x + σ̂' ε − df/dt), from the identity of Eq. 8."""
     rate = transport.rates(rows.t)
     slope = mix(rate.alpha_hat, rows.x, rate.sigma_hat, rows.noise) - df_dt
-    return transport.target(rows.x, rows.noise, rows.t) + per_row(transport.lever(rows.t, rows.r), slope) * slope
+    return (
+        transport.target(rows.x, rows.noise, rows.t)
+        + per_row(transport.derivative_weight(rows.t, rows.r), slope) * slope
+    )
 
 
-def composed_target(network: Network, transport: Transport, objective: Objective, rows: Rows) -> Array:
+def composed_target(network: Transition, transport: Transport, objective: Objective, rows: Rows) -> Images:
     """The f whose one jump t → r lands where the two jumps t → s → r do (Eq. 45-46)."""
     clock, t, r = transport.clock, rows.t, rows.r
     s = (t + r) / 2 if objective.halve else jnp.maximum(clock.time(clock.unit(t) - objective.hop), r)
@@ -56,7 +70,7 @@ def composed_target(network: Network, transport: Transport, objective: Objective
     return jnp.where(jnp.abs(b) > 1e-4, (x_r - a * x_t) / b, first)  # 0 / 0 as r nears t
 
 
-def cosine_distance(a: Array, b: Array) -> Array:
+def cosine_distance(a: Array, b: Array) -> PerRow:
     """1 − cos over the last axis, averaged for each row. One channel has only a sign, so there it spans the row."""
     if a.shape[-1] == 1 or a.ndim < 3:
         a, b = a.reshape(len(a), 1, -1), b.reshape(len(b), 1, -1)
@@ -65,29 +79,37 @@ def cosine_distance(a: Array, b: Array) -> Array:
     return 1 - row_mean((a * b).sum(-1))
 
 
-def draw_rows(objective: Objective, transport: Transport, x: Array, condition: Any, keys: Array) -> Rows:
+def draw_rows(objective: Objective, transport: Transport, x: Images, condition: object, keys: Keys) -> Rows:
     """Each row's noise and times follow from its key [B]."""
     time_keys, noise_keys = split_rows(keys, 2)
     return Rows(x, normal_rows(noise_keys, x.shape[1:]), *objective.draw_times(transport.clock, time_keys), condition)
 
 
 def transition_loss(
-    method: Method, network: Callable[..., Any], x: Array, condition: Any, keys: Array, **options: Any
+    method: Method, network: Callable, x: Images, condition: object, keys: Keys, **options: Any
 ) -> Loss:
-    """The loss on a batch of data `x`, with a key for each row. The options are those of `loss_on_rows`."""
+    """mean of w(t, r) · L / stop_gradient(L + c)ᵖ, where L = mean (f − f̂)² + 1 − cos(f, f̂) for each image of `x`.
+
+    Each image's noise and times follow from its key. The options are those of `loss_on_rows`.
+
+    >>> from configs import base
+    >>> x, keys = jnp.zeros((4, 8, 8, 1)), jax.random.split(jax.random.key(0), 4)
+    >>> transition_loss(Method.of(base.tim()), lambda x, t, r, condition: x / 2, x, None, keys).value.shape
+    ()
+    """
     return loss_on_rows(method, network, draw_rows(method.objective, method.transport, x, condition, keys), **options)
 
 
 def loss_on_rows(
     method: Method,
-    network: Callable[..., Any],
+    network: Callable,
     rows: Rows,
     *,
     has_extras: bool = False,
-    guidance: Callable[[Rows], Array] | None = None,
+    guidance: Callable[[Rows], Images] | None = None,
     progress: ArrayLike = 0.0,
 ) -> Loss:
-    """`network` is a `Network`, or with `has_extras` returns (output, extras). `guidance` joins the target (Eq. 49).
+    """`network` is a `Transition`, or with `has_extras` returns (output, extras). `guidance` joins the target (Eq. 49).
 
     `progress` is the share of the run that is done.
     Rows must follow the objective's pattern, because only its r < t rows get a derivative.
@@ -103,7 +125,8 @@ def loss_on_rows(
     robustness = objective.robustness(progress)
     distance = error + robustness * objective.cosine_weight * cosine
     adaptive = (jax.lax.stop_gradient(distance) + objective.adaptive_offset) ** -(robustness * objective.adaptive_power)
-    weight = method.weighting(transport.clock.unit(rows.t), transport.clock.unit(rows.r))
+    times = transport.clock.unit(rows.t), transport.clock.unit(rows.r)
+    weight = method.weighting(*times)
 
     metrics = {"loss": error.mean(), "cosine": cosine.mean()}
     for name, part in zip(("loss_r_eq_t", "loss_r_lt_t"), _split(objective, error), strict=True):
@@ -111,10 +134,11 @@ def loss_on_rows(
             metrics[name] = part.mean()
     if df_dt is not None:
         metrics["derivative_norm"] = jnp.sqrt(row_mean(df_dt**2)).mean()
-    return Loss((weight * adaptive * distance).mean(), metrics, extras)
+    estimate = transport.data_and_noise(transport.noised(rows.x, rows.noise, rows.t), f, rows.t)[0]
+    return Loss((weight * adaptive * distance).mean(), metrics, extras, estimate, rows.x, *times)
 
 
-def _predict(method: Method, network: Callable[..., tuple[Array, Any]], rows: Rows) -> tuple[Any, ...]:
+def _predict(method: Method, network: WithFeatures, rows: Rows) -> tuple[Images, Array | None, Images, Images | None]:
     """Every row's output, extras and target, and df/dt for the r < t rows."""
     transport, objective, epsilon = method.transport, method.objective, method.derivative.epsilon
     still, moving = _split(objective, rows)
@@ -123,9 +147,7 @@ def _predict(method: Method, network: Callable[..., tuple[Array, Any]], rows: Ro
     if not len(moving.x):
         return *forward(network, transport, rows), join(still_target, None), None
 
-    def output(*inputs: Any) -> Array:
-        return network(*inputs)[0]
-
+    output = without_features(network)
     if objective.hop or objective.halve:
         target = composed_target(output, transport, objective, moving)
         return *forward(network, transport, rows), join(still_target, target), None
@@ -139,14 +161,16 @@ def _predict(method: Method, network: Callable[..., tuple[Array, Any]], rows: Ro
     return *prediction, join(still_target, transition_target(transport, moving, df_dt)), df_dt
 
 
-def _on_model_flow(network: Network, transport: Transport, rows: Rows) -> Rows:
+def _on_model_flow(network: Transition, transport: Transport, rows: Rows) -> Rows:
     """The same x_t, on the path between the x and ε that the model expects there."""
     x_t = transport.noised(rows.x, rows.noise, rows.t)
-    x, noise = transport.ends(x_t, jax.lax.stop_gradient(network(x_t, rows.t, rows.t, rows.condition)), rows.t)
+    x, noise = transport.data_and_noise(
+        x_t, jax.lax.stop_gradient(network(x_t, rows.t, rows.t, rows.condition)), rows.t
+    )
     return rows._replace(x=x, noise=noise)
 
 
-def _split(objective: Objective, tree: Any) -> tuple[Any, Any]:
+def _split(objective: Objective, tree: Tree) -> tuple[Tree, Tree]:
     """The r = t rows and the r < t rows. Both are slices within each period, so no row leaves its device."""
     count, period = objective.pattern.as_integer_ratio()
 

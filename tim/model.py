@@ -2,23 +2,26 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from common import runtime
+from common.arrays import Images
 from common.data import Batch
 from common.errors import at_most, require
-from common.networks.dit import Text
+from common.networks.protocol import Condition
 from common.sampling import model
 from configs import limits
-from tim.parts import Parts
+from tim.pipeline import TimPipeline
 
 
-class Model(model.Model):
+class Model(model.Model[TimPipeline]):
+    pipeline_class = TimPipeline
+
     def sample(
         self,
         labels: Sequence[int | str] | None = None,
@@ -30,36 +33,63 @@ class Model(model.Model):
         size: tuple[int, int] | None = None,
         guidance: float | None = None,
         sampler: str | None = None,
+        noise: ArrayLike | None = None,
     ) -> np.ndarray:
-        """Images [N, H, W, C] in [−1, 1]: one for each label or prompt, or `count` of them with those in a cycle."""
-        rows = self.requests(labels, prompts, count)
-        return np.stack(self.images(rows, steps=steps, seed=seed, size=size, guidance=guidance, sampler=sampler))
+        """Images [N, H, W, C] in [−1, 1]: one for each label or prompt, or `count` of them with those in a cycle.
 
-    def predict(self, x: ArrayLike, t: ArrayLike, r: ArrayLike, condition: Any = None) -> jax.Array:
-        """The network f(x, t, r). `condition` is labels [B], text features [B, L, D] or a `Text`; None is no label."""
-        x, parts = jnp.asarray(x, jnp.float32), self._parts
-        if parts.text_encoder:
+        `noise` is the standard normal start, [N, H, W, C] or of the latents' shape; it also gives N and the size. A
+        sampler that draws more noise on the way still takes that from `seed`.
+
+            images = model.sample(labels=[1, 7], steps=1, seed=0)
+        """
+        if noise is not None:
+            require(np.ndim(noise) == 4, f"noise must be [count, height, width, channels], not {np.shape(noise)}.")
+            rows, height, width, _ = np.shape(noise)
+            count = count or (None if np.size(np.array(prompts if labels is None else labels)) > 1 else rows)
+            size = size or (height * self.pipeline.downscale, width * self.pipeline.downscale)
+        requests = self._with_noise(self.requests(labels, prompts, count), noise, size)
+        return np.stack(self.images(requests, steps=steps, seed=seed, size=size, guidance=guidance, sampler=sampler))
+
+    def predict(
+        self, x: ArrayLike, t: ArrayLike, r: ArrayLike, condition: ArrayLike | Condition | None = None
+    ) -> Images:
+        """f(x, t, r), with which x_r = A x + B f. x is [B, H, W, C], and t and r are numbers or [B].
+
+        `condition` is labels [B], text features [B, L, D] or a `Condition`; None is no label.
+
+            images = noise - model.predict(noise, 1.0, 0.0, [1, 7])  # one jump, for ot_fm
+        """
+        x, pipeline = jnp.asarray(x, jnp.float32), self.pipeline
+        if isinstance(condition, Condition):
+            pass
+        elif pipeline.text_encoder:
             require(condition is not None, "This model needs text features as its condition.")
-            condition = condition if isinstance(condition, Text) else Text(jnp.asarray(condition, jnp.float32))
-        elif parts.classes:
-            condition = np.broadcast_to(parts.classes if condition is None else condition, len(x))
-            valid = ((0 <= condition) & (condition <= parts.classes)).all()
-            require(valid, f"Labels run from 0 to {parts.classes - 1}, and {parts.classes} means no label.")
+            condition = Condition(text=jnp.asarray(condition, jnp.float32))
+        else:
+            labels = np.broadcast_to(
+                pipeline.classes if condition is None or not pipeline.classes else condition, len(x)
+            )
+            valid = ((0 <= labels) & (labels <= pipeline.classes)).all()
+            require(valid, f"Labels run from 0 to {pipeline.classes - 1}, and {pipeline.classes} means no label.")
+            condition = Condition(jnp.asarray(labels) if pipeline.classes else None)
         t, r = (jnp.broadcast_to(jnp.asarray(time, jnp.float32), len(x)) for time in (t, r))
-        return self._predict(self.params, x, t, r, condition)
+        with runtime.cached_compilation():
+            return self._predict(self.params, x, t, r, condition)
 
     def requests(
         self, labels: Sequence[int | str] | None, prompts: Sequence[str] | None, count: int | None
     ) -> Iterator[Batch]:
-        parts = self._parts
-        require(labels is None or parts.classes, "This model has no classes. Leave out the labels.")
-        require(prompts is None or parts.text_encoder, "This model was not trained on captions. Leave out the prompts.")
+        pipeline = self.pipeline
+        require(labels is None or pipeline.classes, "This model has no classes. Leave out the labels.")
+        require(
+            prompts is None or pipeline.text_encoder, "This model was not trained on captions. Leave out the prompts."
+        )
         rows: list[Batch] = [{}]
-        if parts.text_encoder:
+        if pipeline.text_encoder:
             require(prompts is not None, "This model needs prompts: --prompts=FILE, with one on each line.")
             rows = [{"caption": prompt} for prompt in ([prompts] if isinstance(prompts, str) else prompts or ())]
-        elif parts.classes:
-            given = range(parts.classes) if labels is None else [labels] if isinstance(labels, str | int) else labels
+        elif pipeline.classes:
+            given = range(pipeline.classes) if labels is None else [labels] if isinstance(labels, str | int) else labels
             rows = [{"label": np.int32(self._label(label))} for label in given]
         require(rows and (count is None or count > 0), "Ask for at least one image.")
         at_most(limits.IMAGES, "count", count or 0)
@@ -84,9 +114,5 @@ class Model(model.Model):
         return int(number)
 
     @functools.cached_property
-    def _parts(self) -> Parts:
-        return Parts(self.run)
-
-    @functools.cached_property
-    def _predict(self) -> Any:
-        return jax.jit(lambda params, *inputs: self._parts.network(params)(*inputs))
+    def _predict(self) -> Callable[..., Images]:
+        return jax.jit(lambda params, *inputs: self.pipeline.transition(params)(*inputs))

@@ -1,7 +1,6 @@
 """Which intervals (t, r) are trained, and against what: TiM's objective and its special cases (Section B)."""
 
 import dataclasses
-from collections.abc import Callable
 from fractions import Fraction
 from functools import partial
 
@@ -10,6 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from common.arrays import Keys, PerRow, split_rows, uniform_rows
+from common.choices import Table
 from common.errors import require
 from tim.transports import Clock
 
@@ -91,14 +91,16 @@ def segment_start(clock: Clock, t: Array, segments: int) -> Array:
     return boundaries[(t[..., None] > boundaries[1:]).sum(-1)]
 
 
-OBJECTIVES: dict[str, Callable[..., Objective]] = {
-    "transition": Objective,
-    "improved": partial(Objective, diffusion_share=0.75, model_tangent=True, fade=0.25, jump_sampler="overshoot"),
-    "diffusion": partial(Objective, diffusion_share=1.0, consistency_share=0.0),
-    "consistency": partial(Objective, diffusion_share=0.0, consistency_share=1.0),
-    # MeanFlow's own settings; with OT-FM the target is Eq. 47.
-    "meanflow": partial(Objective, diffusion_share=0.75, consistency_share=0.0, cosine_weight=0.0),
-    "ctm": partial(Objective, hop=0.05),
-    "pcm": partial(Objective, consistency_share=0.0, hop=0.05, segments=4),
-    "shortcut": partial(Objective, halve=True),
-}
+OBJECTIVES = Table[Objective](
+    {
+        "transition": Objective,
+        "improved": partial(Objective, diffusion_share=0.75, model_tangent=True, fade=0.25, jump_sampler="overshoot"),
+        "diffusion": partial(Objective, diffusion_share=1.0, consistency_share=0.0),
+        "consistency": partial(Objective, diffusion_share=0.0, consistency_share=1.0),
+        # MeanFlow's own settings; with OT-FM the target is Eq. 47.
+        "meanflow": partial(Objective, diffusion_share=0.75, consistency_share=0.0, cosine_weight=0.0),
+        "ctm": partial(Objective, hop=0.05),
+        "pcm": partial(Objective, consistency_share=0.0, hop=0.05, segments=4),
+        "shortcut": partial(Objective, halve=True),
+    }
+)

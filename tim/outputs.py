@@ -1,18 +1,20 @@
 """From a raw network to f(x_t, t, r, condition): the times that it sees, and what its output means."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from common.arrays import Images, PerRow
+from common.choices import Table
 from common.errors import require
+from tim.derivatives import Transition, WithFeatures
 from tim.transports import Transport, mix
 
 PIXEL_LIMIT = 1.05  # a little past ±1, so that a finite output reaches it
 
-Output = Callable[[Transport, Array, Array, Array], Array]  # (transport, raw output, x_t, t) → f
+Output = Callable[[Transport, Images, Images, PerRow], Images]  # (transport, raw output, x_t, t) → f
 
 
 def direct() -> Output:
@@ -27,7 +29,7 @@ def image(floor: float = 0.05) -> Output:
     """
     require(0 < floor < 1, f"The output's floor must be between 0 and 1, not {floor}.")
 
-    def to_f(transport: Transport, raw: Array, x_t: Array, t: Array) -> Array:
+    def to_f(transport: Transport, raw: Images, x_t: Images, t: PerRow) -> Images:
         clock = transport.clock
         a, b = transport.transition(jnp.maximum(t, clock.time(jnp.asarray(floor))), jnp.full_like(t, clock.low))
         return mix(transport.at(clock.low).alpha / b, raw, -a / b, x_t)
@@ -42,15 +44,18 @@ def bounded(floor: float = 0.05) -> Output:
     return lambda transport, raw, x_t, t: to_f(transport, PIXEL_LIMIT * raw * jax.lax.rsqrt(1 + raw**2), x_t, t)
 
 
-OUTPUTS: dict[str, Callable[..., Output]] = {"direct": direct, "image": image, "bounded": bounded}
-LATENT_OUTPUTS = OUTPUTS | {"bounded": image}  # latents have no range
+OUTPUTS = Table[Output]({"direct": direct, "image": image, "bounded": bounded})
 
 
-def as_transition(network: Callable[..., Any], transport: Transport, output: Output) -> Callable[..., Any]:
-    """`network` takes its times as c_noise. If it returns (output, extras), so does the result."""
+def as_transition(network: WithFeatures, transport: Transport, output: Output) -> WithFeatures:
+    """f = output(network(x_t, c_noise(t), c_noise(r), condition)). The network's features pass through."""
 
-    def f(x_t: Array, t: Array, r: Array, condition: Any) -> Any:
-        raw = network(x_t, transport.clock.c_noise(t), transport.clock.c_noise(r), condition)
-        return (output(transport, raw[0], x_t, t), raw[1]) if isinstance(raw, tuple) else output(transport, raw, x_t, t)
+    def f(x_t: Images, t: PerRow, r: PerRow, condition: object) -> tuple[Images, Array | None]:
+        raw, features = network(x_t, transport.clock.c_noise(t), transport.clock.c_noise(r), condition)
+        return output(transport, raw, x_t, t), features
 
     return f
+
+
+def without_features(network: WithFeatures) -> Transition:
+    return lambda *inputs: network(*inputs)[0]

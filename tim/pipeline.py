@@ -1,169 +1,208 @@
 """TiM for the trainer: its loss on a batch, and its images from noise."""
 
 import functools
-from collections.abc import Iterator
-from typing import Any
+import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from flax import nnx
+from ml_collections import ConfigDict
 
-from common.arrays import Loop, normal_rows, per_row, split_rows, uniform_rows
-from common.choices import choose
+from common.arrays import Images, Keys, Loop, Params, Shapes, normal_rows, per_row, split_rows, uniform_rows
+from common.choices import Tables, choose
 from common.data import Batch, DataSpec, to_float
 from common.errors import require
 from common.log import log
-from common.networks.blueprint import Params
-from common.pipeline import Context, Frozen, Knobs, Pipeline, Sampling
+from common.networks import table as networks
+from common.networks.blueprint import Blueprint
+from common.networks.protocol import Condition, Network, Task
+from common.pipeline import Context, Frozen, Knobs, Loaded, Pipeline, Sampling
+from common.pretrained.autoencoders import AUTOENCODERS
+from common.pretrained.dinov2 import PATCH_ENCODERS
+from common.pretrained.text import TEXT_ENCODERS
 from common.storage.workdir import Run
-from tim import samplers
-from tim.derivatives import Rows
-from tim.losses import cosine_distance, transition_loss
-from tim.outputs import as_transition
-from tim.parts import Parts
+from common.terms import Loss, Term
+from tim import encoding, repa, samplers
+from tim.derivatives import Transition
+from tim.guidance import MODEL_GUIDANCES
+from tim.losses import METHOD_TABLES, Method, transition_loss
+from tim.outputs import OUTPUTS, as_transition, without_features
+from tim.transports import Transport
 
 
-def fit_to_data(run: Run, examples: Iterator[Batch], workdir: Any) -> Run:
-    require(not run.data.source_channels, "This data has pairs. Use a bridge config, such as bridge_folder.")
-    return run
+class TimPipeline(Pipeline):
+    kind = "tim"
 
+    def __init__(self, run: Run):
+        super().__init__(run)
+        config, data = run.config, run.data
+        require(not data.source_channels, "This data has pairs. Use a bridge config, such as bridge_folder.")
+        self.method = Method.of(config)
+        self.autoencoder = choose(AUTOENCODERS, config.autoencoder, "autoencoder")
+        unbounded = {"bounded": OUTPUTS["image"]} if self.autoencoder else {}  # latents have no range
+        self.output = choose(OUTPUTS | unbounded, config.output, "output")
+        self.repa = choose(PATCH_ENCODERS, config.repa, "repa")
+        self.text_encoder = choose(TEXT_ENCODERS, config.text_encoder, "text_encoder") if data.captioned else None
+        self.model_guidance = choose(MODEL_GUIDANCES, config.model_guidance, "model_guidance")
+        message = "model_guidance needs labels or captions, and condition_dropout above 0."
+        require(run.guidable or not self.model_guidance, message)
 
-def build(run: Run) -> Pipeline:
-    require(run.config.pipeline == "tim", "This is a bridge model. Load it with bridge.load.")
-    parts = Parts(run)
-    autoencoder, text_encoder = parts.autoencoder, parts.text_encoder
-    shared, encoded = {}, {}
-    if text_encoder:
-        shape = (1, text_encoder.length, text_encoder.width)
-        shapes = {"text": jax.ShapeDtypeStruct(shape, np.float32), "text_mask": jax.ShapeDtypeStruct(shape[:2], bool)}
-        encoded = {name: x.update(shape=x.shape[1:]) for name, x in shapes.items()}
-        empty = functools.cache(lambda: parts.encode_captions({"caption": [""]}))
-        shared["empty_caption"] = Frozen(shapes, lambda: {name: empty()[name] for name in shapes})
+        self.dtype, self.autoencoder_dtype = jnp.dtype(config.precision), jnp.dtype(config.autoencoder_precision)
+        self.downscale = self.autoencoder.stride if self.autoencoder else 1
+        self.period, self.default_sampler = self.method.objective.pattern.denominator, self.method.objective.sampler
+        self.milestones = (self.model_guidance.start,) if self.model_guidance else ()
+        self.channels = self.autoencoder.channels if self.autoencoder else data.channels
+        self.classes = 0 if self.text_encoder else len(data.class_names)
+        self.blueprint = Blueprint(self._network)
 
-    def encoded_shapes(size: tuple[int, int]) -> Batch:
-        latent = size[0] // parts.downscale, size[1] // parts.downscale, parts.channels
-        return encoded | ({"latent": jax.ShapeDtypeStruct(latent, np.float16)} if autoencoder else {})
+    @staticmethod
+    def tables(config: ConfigDict) -> Tables:
+        own = {"network": networks.NETWORKS, "output": OUTPUTS, "sampler": samplers.SAMPLERS}
+        frozen = {"autoencoder": AUTOENCODERS, "repa": PATCH_ENCODERS, "text_encoder": TEXT_ENCODERS}
+        return {**METHOD_TABLES, **own, **frozen, "model_guidance": MODEL_GUIDANCES}  # type: ignore[dict-item]
 
-    def frozen_for_training(batch: Batch) -> dict[str, Frozen]:
-        frozen = dict(shared)
-        if autoencoder and "latent" not in batch:
-            frozen["encoder"] = Frozen(autoencoder.encoder_shapes, autoencoder.load_encoder)
-        if parts.repa:
-            require("image" in batch, "repa needs pixels, which this prepared data lacks. Prepare it with repa set.")
-            frozen["repa"] = Frozen(parts.repa.shapes, parts.repa.load)
-        return frozen
+    def own_loss(self, params: Params, batch: Batch, keys: Keys, context: Context) -> Loss:
+        config = self.run.config
+        latent_keys, dropout_keys, loss_keys, network_keys = split_rows(keys, 4)
+        x = self._data(batch, latent_keys, context.frozen)
+        transport, null = self.transport(x.shape[1:3]), self._no_condition(context.frozen, batch, len(x))
+        dropped = uniform_rows(dropout_keys) < config.condition_dropout
+        condition = jax.tree.map(lambda a, b: jnp.where(per_row(dropped, a), b, a), self._condition(batch), null)
 
-    decoder = {"decoder": Frozen(autoencoder.decoder_shapes, autoencoder.load_decoder)} if autoencoder else {}
-    return Pipeline(
-        parts.blueprint,
-        functools.partial(_loss, parts),
-        functools.partial(_sampling, parts),
-        stride=parts.size.patch * parts.downscale,
-        period=parts.method.objective.pattern.denominator,
-        milestones=(parts.model_guidance.start,) if parts.model_guidance else (),
-        frozen_for_training=frozen_for_training,
-        frozen_for_sampling=shared | decoder,
-        encoded_shapes=encoded_shapes,
-        on_host=parts.encode_captions,
-        inherit=functools.partial(_inherit, run.data),
-    )
+        guidance = None
+        if self.model_guidance and context.since >= self.model_guidance.start:
+            guidance = functools.partial(self.model_guidance.shift, transport, self.transition(context.ema), null)
+        return transition_loss(
+            self.method._replace(transport=transport),
+            as_transition(networks.as_function(self.blueprint, params), transport, self.output),
+            x,
+            condition._replace(keys=network_keys),
+            loss_keys,
+            has_extras=True,
+            progress=context.step / config.steps,
+            guidance=guidance,
+        )
 
+    @functools.cached_property
+    def terms(self) -> dict[str, Term]:
+        aligned = {"repa": repa.term(self.repa, self.run.config.repa_weight, self.dtype)} if self.repa else {}
+        return aligned | super().terms
 
-def _loss(parts: Parts, params: Params, batch: Batch, keys: Array, context: Context) -> tuple[Array, dict[str, Array]]:
-    config = parts.run.config
-    latent_keys, dropout_keys, loss_keys = split_rows(keys, 3)
-    x = _data(parts, batch, latent_keys, context.frozen)
-    transport, null = parts.transport(x.shape[1:3]), parts.no_condition(context.frozen, batch, len(x))
-    dropped = uniform_rows(dropout_keys) < config.condition_dropout
-    condition = jax.tree.map(lambda a, b: jnp.where(per_row(dropped, a), b, a), parts.condition(batch), null)
+    def hidden_names(self) -> frozenset[str]:
+        projector = getattr(self.blueprint.abstract, repa.PROJECTOR) if self.repa else ()
+        return super().hidden_names() | self.blueprint.matrices_in(projector)
 
-    guided = parts.model_guidance and context.since >= parts.model_guidance.start
-    value, metrics, projection = transition_loss(
-        parts.method._replace(transport=transport),
-        as_transition(parts.blueprint.bind(params).with_projection, transport, parts.output),
-        x,
-        condition,
-        loss_keys,
-        has_extras=True,
-        progress=context.step / config.steps,
-        guidance=functools.partial(_model_guidance, parts, context, null) if guided else None,
-    )
-    if parts.repa:
-        grid = x.shape[1] // parts.size.patch, x.shape[2] // parts.size.patch
-        features = parts.repa.patch_features(context.frozen["repa"], to_float(batch["image"]), grid, parts.dtype)
-        metrics["repa"] = cosine_distance(projection.astype(jnp.float32), features.astype(jnp.float32)).mean()
-        value += config.repa_weight * metrics["repa"]
-    return value, metrics
+    def sampling(self, sampler: str, size: tuple[int, int]) -> Sampling:
+        chosen, shape = choose(samplers.SAMPLERS, sampler, "sampler"), self._shape(size)
+        transport, interval = self.transport(shape[:2]), self.run.config.guidance_interval
 
+        def generate(params: Params, frozen: Loaded, requests: Batch, keys: Keys, knobs: Knobs, loop: Loop) -> Images:
+            conditions = self._condition(requests), self._no_condition(frozen, requests, len(keys))
+            f = samplers.guided(self.transition(params), transport.clock, *conditions, knobs.guidance, interval)
+            start_keys, step_keys = split_rows(keys, 2)
+            noise = requests["noise"] if "noise" in requests else normal_rows(start_keys, shape)
+            return samplers.sample(chosen, transport, f, noise, step_keys, knobs.steps, loop)
 
-def flow(run: Run, params: Params, batch: Batch, keys: Array, frozen: dict[str, Any]) -> tuple[Any, ...]:
-    """The network, transport, data and condition that the loss would use, for studying a checkpoint."""
-    parts = Parts(run)
-    x = _data(parts, batch, keys, frozen)
-    return parts.network(params), parts.transport(x.shape[1:3]), x, parts.condition(batch)
+        def decode(decoder: Params, latents: Images) -> Images:
+            assert self.autoencoder
+            images = self.autoencoder.decode(decoder, latents, self.autoencoder_dtype)
+            return images if self.run.data.channels == 3 else images.mean(-1, keepdims=True)
 
+        state = jax.ShapeDtypeStruct(shape, np.float32)
+        return Sampling(generate, chosen.calls, state, decode if self.autoencoder else None)
 
-def _data(parts: Parts, batch: Batch, keys: Array, frozen: dict[str, Any]) -> Array:
-    """Pixels, or a draw from the autoencoder's posterior."""
-    if not parts.autoencoder:
-        return to_float(batch["image"])
-    if "latent" in batch:
-        mean, std = batch["latent"], batch.get("latent_std")
-    else:
-        mean, std = parts.autoencoder.encode(frozen["encoder"], to_float(batch["image"]), parts.autoencoder_dtype)
-    return mean.astype(jnp.float32) + (0 if std is None else std * normal_rows(keys, mean.shape[1:]))
+    def flow(
+        self, params: Params, batch: Batch, keys: Keys, frozen: Loaded
+    ) -> tuple[Transition, Transport, Images, Condition]:
+        x = self._data(batch, keys, frozen)
+        return self.transition(params), self.transport(x.shape[1:3]), x, self._condition(batch)
 
+    def transition(self, params: Params) -> Transition:
+        network = networks.as_function(self.blueprint, params)
+        return without_features(as_transition(network, self.method.transport, self.output))
 
-def _model_guidance(parts: Parts, context: Context, null: Any, rows: Rows) -> Array:
-    assert parts.model_guidance
-    scale, _, low, high = parts.model_guidance
-    transport, ema = parts.method.transport, parts.network(context.ema)
-    x_t, unit = transport.noised(rows.x, rows.noise, rows.t), transport.clock.unit(rows.t)
-    weight = jnp.where((low <= unit) & (unit <= high), scale - 1, 0)
-    return per_row(weight, x_t) * (ema(x_t, rows.t, rows.t, rows.condition) - ema(x_t, rows.t, rows.t, null))
+    def transport(self, shape: tuple[int, ...]) -> Transport:
+        """For latents of this height and width: larger images get noisier times (Eq. 48)."""
+        base = self.run.config.time_shift_base
+        return self.method.transport.with_shift(math.sqrt(math.prod(shape)) * self.downscale / base if base else 1.0)
 
+    def inherit(self, params: Params, data: DataSpec) -> Params:
+        """A class keeps the embedding of its name. A new one starts as "no label", which is the unconditional model."""
+        params = {name: value for name, value in params.items() if not name.startswith(f"{repa.PROJECTOR}.")}
+        names, old_label = self.run.data.class_names, {name: label for label, name in enumerate(data.class_names)}
+        if not old_label or data.class_names == tuple(map(str, range(len(names)))):  # as in imported weights
+            return params
+        if names:
+            log.info("%d of %d classes keep their embeddings.", len(old_label.keys() & names), len(names))
+        return self.blueprint.abstract.with_classes(params, [old_label.get(name, -1) for name in names])
 
-def _sampling(parts: Parts, name: str, size: tuple[int, int]) -> Sampling:
-    name = parts.method.objective.sampler if name == "auto" else name
-    sampler = choose(samplers.SAMPLERS, name, "sampler")
-    shape = (size[0] // parts.downscale, size[1] // parts.downscale, parts.channels)
-    transport, interval = parts.transport(shape[:2]), parts.run.config.guidance_interval
-    require(
-        parts.size.channels in (0, parts.channels),
-        f"The network has {parts.size.channels} channels, not the {parts.channels} of --config.autoencoder.",
-    )
-    require(
-        not parts.text_encoder or parts.size.text_width in (0, parts.text_encoder.width),
-        f"The network takes text features of width {parts.size.text_width}. Change --config.text_encoder.",
-    )
+    def frozen_for_data(self, batch: Batch) -> dict[str, Frozen]:
+        if not self.autoencoder or "latent" in batch:
+            return self._empty_caption()
+        return self._empty_caption() | {
+            "encoder": Frozen(self.autoencoder.load_encoder, self.autoencoder.encoder_shapes)
+        }
 
-    def generate(params: Params, frozen: dict[str, Any], rows: Batch, keys: Array, knobs: Knobs, loop: Loop) -> Array:
-        conditions = parts.condition(rows), parts.no_condition(frozen, rows, len(keys))
-        f = samplers.guided(parts.network(params), transport.clock, *conditions, knobs.guidance, interval)
-        start_keys, step_keys = split_rows(keys, 2)
-        return samplers.sample(sampler, transport, f, normal_rows(start_keys, shape), step_keys, knobs.steps, loop)
+    def frozen_for_sampling(self) -> dict[str, Frozen]:
+        if not self.autoencoder:
+            return self._empty_caption()
+        return self._empty_caption() | {
+            "decoder": Frozen(self.autoencoder.load_decoder, self.autoencoder.decoder_shapes)
+        }
 
-    def decode(decoder: Params, latents: Array) -> Array:
-        assert parts.autoencoder
-        images = parts.autoencoder.decode(decoder, latents, parts.autoencoder_dtype)
-        return images if parts.run.data.channels == 3 else images.mean(-1, keepdims=True)
+    def on_host(self, batch: Batch) -> Batch:
+        return batch if "text" in batch else batch | encoding.captions(self.text_encoder, batch)
 
-    state = jax.ShapeDtypeStruct(shape, np.float32)
-    return Sampling(generate, sampler.calls, name, state, decode if parts.autoencoder else None)
+    def encoder(self) -> Callable[[Batch], Batch]:
+        latents = (
+            encoding.latent_encoder(self.autoencoder, self.autoencoder_dtype) if self.autoencoder else lambda _: {}
+        )
+        return lambda batch: encoding.captions(self.text_encoder, batch) | latents(batch)
 
+    def encoded_shapes(self, size: tuple[int, int]) -> Shapes:
+        latent = {"latent": jax.ShapeDtypeStruct(self._shape(size), np.float16)} if self.autoencoder else {}
+        return latent | encoding.caption_shapes(self.text_encoder)
 
-def _inherit(data: DataSpec, params: Params, old_data: DataSpec) -> Params:
-    """A class keeps the embedding of its name. A new one starts as "no label", which is the unconditional model."""
-    params = {name: value for name, value in params.items() if not name.startswith("projector.")}
-    old_names, names = old_data.class_names, data.class_names
-    unnamed = old_names == tuple(map(str, range(len(names))))  # as in imported weights
-    if "labels.embedding" not in params or unnamed:
-        return params
-    table, row_of = params.pop("labels.embedding"), {name: row for row, name in enumerate(old_names)}
-    if names:
-        params["labels.embedding"] = table[[row_of.get(name, -1) for name in names] + [-1]]
-        log.info("%d of %d classes keep their embeddings.", len(row_of.keys() & names), len(names))
-    else:
-        params["time.second.bias"] = params["time.second.bias"] + table[-1]
-    return params
+    def _network(self, rngs: nnx.Rngs) -> Network:
+        config, text_width = self.run.config, self.text_encoder.width if self.text_encoder else 0
+        size, layer = (
+            self._shape((self.run.data.height, self.run.data.width))[:2],
+            config.repa_layer if self.repa else 0,
+        )
+        task = Task(self.channels, self.channels, size, self.classes, text_width, feature_layer=layer)
+        network = networks.build(config.network, task._replace(dtype=self.dtype, remat=config.remat), rngs)
+        if self.repa:
+            repa.add_projector(network, config.repa_hidden, self.repa, self.dtype, rngs)
+        return network
+
+    def _shape(self, size: tuple[int, int]) -> tuple[int, int, int]:
+        return size[0] // self.downscale, size[1] // self.downscale, self.channels
+
+    def _data(self, batch: Batch, keys: Keys, frozen: Loaded) -> Images:
+        """Pixels, or a draw from the autoencoder's posterior."""
+        if not self.autoencoder:
+            return to_float(batch["image"])
+        if "latent" in batch:
+            mean, std = batch["latent"], batch.get("latent_std")
+        else:
+            mean, std = self.autoencoder.encode(frozen["encoder"], to_float(batch["image"]), self.autoencoder_dtype)
+        return mean.astype(jnp.float32) + (0 if std is None else std * normal_rows(keys, mean.shape[1:]))
+
+    def _condition(self, batch: Batch) -> Condition:
+        if self.text_encoder:
+            return Condition(text=batch["text"].astype(jnp.float32), text_mask=batch["text_mask"])
+        return Condition(batch["label"] if self.classes else None)
+
+    def _no_condition(self, frozen: Loaded, batch: Batch, count: int) -> Condition:
+        empty = frozen.get("empty_caption", {"label": jnp.array([self.classes])})
+        null = jax.tree.map(lambda x: jnp.repeat(x, count, axis=0), self._condition(empty))
+        return null._replace(text_mask=batch.get("text_mask")) if self.run.config.pad_empty_caption else null
+
+    def _empty_caption(self) -> dict[str, Frozen]:
+        def load() -> Batch:
+            return self.stored.get("empty_caption") or encoding.captions(self.text_encoder, {"caption": [""]})
+
+        shapes = encoding.caption_shapes(self.text_encoder, 1)
+        return {"empty_caption": Frozen(load, shapes)} if shapes else {}

@@ -9,8 +9,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from common.arrays import Images, Keys, Loop, Scalar, Tree, all_steps, fold_rows, normal_rows
+from common.choices import Table
 from common.errors import require
-from tim.derivatives import Network
+from tim.derivatives import Transition
 from tim.objectives import segment_start
 from tim.transports import Clock, Transport
 
@@ -54,13 +55,13 @@ def sample(
     return x / transport.at(clock.low).alpha  # EDM's x_t is scaled even at the low end
 
 
-def conditioned(network: Network, condition: object) -> Field:
+def conditioned(network: Transition, condition: object) -> Field:
     """f(x, t, r) = network(x, t, r, condition), with t and r repeated for each row."""
     return lambda x, t, r: network(x, jnp.full(len(x), t), jnp.full(len(x), r), condition)
 
 
 def guided(
-    network: Network, clock: Clock, condition: Tree, null: Tree, scale: ArrayLike, interval: Interval = (0, 1)
+    network: Transition, clock: Clock, condition: Tree, null: Tree, scale: ArrayLike, interval: Interval = (0, 1)
 ) -> Field:
     """Classifier-free guidance: w f(condition) + (1 − w) f(null).
 
@@ -144,7 +145,7 @@ def sde(rho: float = 0.2) -> Sampler:
 
     def step(transport: Transport, f: Field, x: Images, t: Scalar, r: Scalar, noise: Images) -> Images:
         now, rate, output = transport.at(t), transport.rates(t), f(x, t, r)
-        predicted_noise = transport.ends(x, output, t)[1]
+        predicted_noise = transport.data_and_noise(x, output, t)[1]
         strength = rho * (now.alpha * rate.sigma - rate.alpha * now.sigma) * (t - r)
         # As in the authors' code, the first and the last step are deterministic.
         strength = jnp.where((t < transport.clock.high) & (r > transport.clock.low), strength, 0)
@@ -153,11 +154,13 @@ def sde(rho: float = 0.2) -> Sampler:
     return Sampler(step)
 
 
-SAMPLERS: dict[str, Callable[..., Sampler]] = {
-    "deterministic": deterministic,
-    "stochastic": stochastic,
-    "overshoot": overshoot,
-    "sde": sde,
-    "euler": euler,
-    "phased": phased,
-}
+SAMPLERS = Table[Sampler](
+    {
+        "deterministic": deterministic,
+        "stochastic": stochastic,
+        "overshoot": overshoot,
+        "sde": sde,
+        "euler": euler,
+        "phased": phased,
+    }
+)

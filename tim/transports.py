@@ -14,10 +14,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from common.arrays import Images, Keys, PerRow, Tree, normal_rows, per_row, uniform_rows
+from common.choices import Table
 from common.errors import require
 
 EARLIEST = 1e-6  # Options 3-6 are singular at t = 0 itself, where nothing ever starts
-LARGEST_LEVER = 1e6  # B / ∂B is unbounded as TrigFlow, EDM and Options 1-2 near the full interval
+LARGEST_DERIVATIVE_WEIGHT = 1e6  # B / ∂B is unbounded as TrigFlow, EDM and Options 1-2 near the full interval
 
 Formula = Callable[[Array], tuple[ArrayLike, ArrayLike, ArrayLike, ArrayLike]]  # t → α, σ, α̂, σ̂
 
@@ -101,7 +102,7 @@ class Transport:
         now = self.at(t)
         return mix(now.alpha_hat, x, now.sigma_hat, noise)
 
-    def ends(self, x_t: Images, f: Images, t: PerRow) -> tuple[Images, Images]:
+    def data_and_noise(self, x_t: Images, f: Images, t: PerRow) -> tuple[Images, Images]:
         """x = (σ̂ x_t − σ f) / C and ε = (α f − α̂ x_t) / C, as an r = t prediction f implies them."""
         now = self.at(jnp.maximum(t, EARLIEST))
         alpha, sigma, alpha_hat, sigma_hat = (value / now.determinant for value in now)
@@ -119,10 +120,10 @@ class Transport:
         a, b = self.transition(t, r)
         return mix(a, x_t, b, f)
 
-    def lever(self, t: Array, r: Array) -> Array:
+    def derivative_weight(self, t: Array, r: Array) -> Array:
         """B / ∂_t B, which scales the derivative in the target. It is positive for r < t, and t − r for OT-FM."""
         b, rate = self.transition(t, r)[1], _derivative(lambda t: self.transition(t, r)[1], t)
-        return jnp.where(r < t, jnp.minimum(jnp.abs(b / rate), LARGEST_LEVER), 0)
+        return jnp.where(r < t, jnp.minimum(jnp.abs(b / rate), LARGEST_DERIVATIVE_WEIGHT), 0)
 
     def with_shift(self, shift: float) -> "Transport":
         """The same coefficients, on a clock with this `shift`."""
@@ -194,17 +195,19 @@ def _sin(t: Array) -> Array:
     return jnp.sin(jnp.pi / 2 * t)
 
 
-TRANSPORTS: dict[str, Callable[..., Transport]] = {
-    "ot_fm": partial(on_unit_clock, lambda t: (1 - t, t, -1, 1)),
-    "trigflow": trigflow,
-    "edm": edm,
-    "vp": vp,
-    "ve": ve,
-    "tim": partial(on_unit_clock, lambda t: (_cos(t), _sin(t), -1, 1)),
-    "option_1": partial(on_unit_clock, lambda t: (_cos(t), _sin(t), -jnp.pi / 2 * _sin(t), jnp.pi / 2 * _cos(t))),
-    "option_2": partial(on_unit_clock, lambda t: (_cos(t), _sin(t), -_sin(t), _cos(t))),
-    "option_3": partial(on_unit_clock, lambda t: (1 - t**2, t**2, -1, 1)),
-    "option_4": partial(on_unit_clock, lambda t: (1 - t**2, t**2, -2 * t, 2 * t)),
-    "option_5": partial(on_unit_clock, lambda t: (1 - t**2, t**2, -t, t)),
-    "option_6": partial(on_unit_clock, lambda t: (1 - jnp.sqrt(t), jnp.sqrt(t), -1, 1)),
-}
+TRANSPORTS = Table[Transport](
+    {
+        "ot_fm": partial(on_unit_clock, lambda t: (1 - t, t, -1, 1)),
+        "trigflow": trigflow,
+        "edm": edm,
+        "vp": vp,
+        "ve": ve,
+        "tim": partial(on_unit_clock, lambda t: (_cos(t), _sin(t), -1, 1)),
+        "option_1": partial(on_unit_clock, lambda t: (_cos(t), _sin(t), -jnp.pi / 2 * _sin(t), jnp.pi / 2 * _cos(t))),
+        "option_2": partial(on_unit_clock, lambda t: (_cos(t), _sin(t), -_sin(t), _cos(t))),
+        "option_3": partial(on_unit_clock, lambda t: (1 - t**2, t**2, -1, 1)),
+        "option_4": partial(on_unit_clock, lambda t: (1 - t**2, t**2, -2 * t, 2 * t)),
+        "option_5": partial(on_unit_clock, lambda t: (1 - t**2, t**2, -t, t)),
+        "option_6": partial(on_unit_clock, lambda t: (1 - jnp.sqrt(t), jnp.sqrt(t), -1, 1)),
+    }
+)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from common.arrays import PerRow
+from common.choices import Table
 from common.errors import unknown
 
 Weighting = Callable[[PerRow, PerRow], PerRow]
@@ -38,4 +39,4 @@ def _weighting(kernel: Callable[[Array, float], Array], warp: str = "tan", sigma
     return lambda t, r: kernel(WARPS[warp](t) - WARPS[warp](r), sigma_data)
 
 
-WEIGHTINGS = {name: partial(_weighting, kernel) for name, kernel in KERNELS.items()}
+WEIGHTINGS = Table[Weighting]({name: partial(_weighting, kernel) for name, kernel in KERNELS.items()})

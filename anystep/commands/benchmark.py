@@ -2,7 +2,7 @@
 
 import json
 import sys
-from typing import Any
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,10 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from anystep import runs, synthetic
+from common.arrays import Params
 from common.devices.parallel import Layout, put, require_fits
 from common.pipeline import Knobs
-from common.reporting.tables import markdown_table
+from common.reporting.tables import Row, markdown_table
 from common.sampling.sampler import Sampler
 from common.storage.workdir import Run
 from common.training import timing
@@ -27,16 +28,16 @@ def run(config: ConfigDict, steps: list[str] | None, count: int | None) -> None:
         print(markdown_table(table), file=sys.stderr)
 
 
-def _measure(config: ConfigDict, step_counts: tuple[int, ...], count: int | None) -> list[dict[str, Any]]:
+def _measure(config: ConfigDict, step_counts: tuple[int, ...], count: int | None) -> list[Row]:
     jax.config.update("jax_enable_compilation_cache", False)  # or the compile time would be the cache's
     run = synthetic.assumed_run(config)
-    trainer = Trainer(config, runs.build(run))
+    trainer = Trainer(runs.build(run))
     require_fits(trainer.state_bytes_per_device, "The training state")
     training, params = _time_training(run, trainer)
     return [training | sampling for sampling in _time_sampling(run, trainer, params, step_counts, count)]
 
 
-def _time_training(run: Run, trainer: Trainer) -> tuple[dict[str, Any], Any]:
+def _time_training(run: Run, trainer: Trainer) -> tuple[Row, Params]:
     config, layout, pipeline, last = run.config, trainer.layout, trainer.pipeline, run.config.steps - 1
     shapes = synthetic.batch_shapes(run.data, pipeline, config.batch_size // jax.process_count())
     batch, frozen = synthetic.made_up((shapes, synthetic.frozen_shapes(pipeline.frozen_for_training(shapes))))
@@ -47,7 +48,7 @@ def _time_training(run: Run, trainer: Trainer) -> tuple[dict[str, Any], Any]:
 
     unread = None
 
-    def step() -> Any:
+    def step() -> object:
         """As in training, the host waits only for the step before."""
         nonlocal state, unread
         previous, (state, unread) = unread, trainer.step(last, state, frozen, batch)
@@ -56,7 +57,7 @@ def _time_training(run: Run, trainer: Trainer) -> tuple[dict[str, Any], Any]:
     seconds = timing.typical_seconds(step)
     jax.block_until_ready(state)
     # XLA counts a loop's body once, and one device's share.
-    flops = executable.cost_analysis()["flops"] * config.accumulate
+    flops = (executable.cost_analysis() or {})["flops"] * config.accumulate
     return {
         "device": f"{layout.mesh.size} × {jax.devices()[0].device_kind}",
         "precision": config.precision,
@@ -71,19 +72,21 @@ def _time_training(run: Run, trainer: Trainer) -> tuple[dict[str, Any], Any]:
     }, layout.leave(state.ema)
 
 
-def _time_sampling(run: Run, trainer: Trainer, params: Any, step_counts: tuple[int, ...], count: int | None) -> Any:
+def _time_sampling(
+    run: Run, trainer: Trainer, params: Params, step_counts: tuple[int, ...], count: int | None
+) -> Iterator[Row]:
     """Up to the network's last output: an autoencoder's decoding is left out."""
     pipeline, layout = trainer.pipeline, Layout(trainer.layout.mesh)
     count = -(-(count or run.config.batch_size) // layout.mesh.size) * layout.mesh.size
-    frozen = synthetic.made_up(synthetic.frozen_shapes(pipeline.frozen_for_sampling))
+    frozen = synthetic.made_up(synthetic.frozen_shapes(pipeline.frozen_for_sampling()))
     weights = jax.device_put(pipeline.blueprint.as_read(params), layout.replicated), put(frozen, layout.replicated)
-    sampling = pipeline.sampling(run.config.sampler, (run.data.height, run.data.width))
+    sampling = pipeline.chosen_sampling()
     generate = Sampler(sampling, layout)
 
     def seconds(count: int, calls: int) -> float:
         rows = synthetic.made_up(synthetic.request_shapes(run.data, pipeline, count))
         rows, indices = put((rows, np.arange(count)), layout.by_row)
-        knobs = Knobs(np.int32(calls), np.float32(run.guidance))
+        knobs = Knobs(calls, float(run.guidance))
         return timing.typical_seconds(lambda: generate(*weights, rows, indices, np.uint32(0), knobs))
 
     for calls in map(sampling.calls, step_counts):

@@ -4,23 +4,22 @@ import functools
 import json
 import sys
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from etils import epath
 
 from anystep import data, runs
-from common.arrays import row_keys
-from common.config import PRECISIONS, override
+from common.arrays import Params, row_keys
+from common.data import Batch
 from common.errors import require
 from common.networks.backend import compiler
-from common.pipeline import load_all
+from common.pipeline import Loaded, Pipeline, load_all
 from common.reporting.plots import line_plot
-from common.reporting.tables import markdown_table, write_csv
+from common.reporting.tables import Row, markdown_table, write_csv
 from common.storage.ownership import Output
-from common.storage.workdir import Run
 from common.training import timing
+from configs.base import PRECISIONS
 from input_pipeline import loader
 from tim.derivatives import finite_difference, push_forward
 from tim.losses import draw_rows
@@ -39,12 +38,13 @@ def run(workdir: str, overrides: Mapping[str, str], out: str, count: int | None)
     batches = loader.train_batches(dataset, batch_size=count or DEFAULT_COUNT, seed=0)
     batch = {name: x for name, x in model.pipeline.on_host(next(batches)).items() if name != "caption"}
     batches.close()
-    frozen = load_all({name: x for name, x in model.pipeline.frozen_for_training(batch).items() if name != "repa"})
+    frozen = load_all(model.pipeline.frozen_for_data(batch))
 
     results, truth = [], None
     for precision in PRECISIONS:
-        run = Run(override(model.run.config, {"precision": precision}), model.run.data)
-        derivative = compiler.jit(functools.partial(_derivative, run))
+        derivative = compiler.jit(
+            functools.partial(_derivative, runs.build(model.run.with_fields(precision=precision)))
+        )
         for epsilon in None, *EPSILONS:
             call = functools.partial(derivative, model.params, frozen, batch, epsilon)
             value = call()
@@ -60,20 +60,20 @@ def run(workdir: str, overrides: Mapping[str, str], out: str, count: int | None)
         _write(staging, results)
 
 
-def _derivative(run: Run, params: Any, frozen: Any, batch: Any, epsilon: Any) -> jax.Array:
+def _derivative(pipeline: Pipeline, params: Params, frozen: Loaded, batch: Batch, epsilon: float | None) -> jax.Array:
     """df/dt for a batch in which every row has r < t. An `epsilon` of None takes the JVP."""
     keys = row_keys(jax.random.key(0), jnp.arange(len(next(iter(batch.values())))))
-    network, transport, x, condition = runs.package(run.config, "pipeline").flow(run, params, batch, keys, frozen)
+    network, transport, x, condition = pipeline.flow(params, batch, keys, frozen)
     rows = draw_rows(OBJECTIVES["transition"](diffusion_share=0.0), transport, x, condition, keys)
     if epsilon is None:
         return push_forward(lambda *inputs: (network(*inputs), None), transport, rows)[1]
     return finite_difference(network, transport, rows, epsilon)
 
 
-def _write(folder: epath.Path, results: list[dict[str, Any]]) -> None:
+def _write(folder: epath.Path, results: list[Row]) -> None:
     (folder / "derivatives.md").write_text(markdown_table(results) + "\n")
     write_csv(results, folder / "derivatives.csv")
-    series: dict[str, Any] = {}
+    series: dict[str, tuple[list, list]] = {}
     for result in results[1:]:  # the first is the yardstick
         xs, ys = series.setdefault(f"{result['derivative'].upper()}, {result['precision']}", ([], []))
         for epsilon in [result["epsilon"]] if result["epsilon"] else (EPSILONS[0], EPSILONS[-1]):

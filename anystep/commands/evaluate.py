@@ -10,11 +10,12 @@ import jax
 import numpy as np
 from etils import epath
 
-from anystep import data, requests, runs
+from anystep import binding, data, requests, runs
 from common.data import Batch, to_uint8
 from common.errors import require
-from common.evaluation.features import default_features
-from common.evaluation.scoring import ImageSet, Scorer, read_npz
+from common.evaluation.features import FEATURES, default_features
+from common.evaluation.image_sets import ImageSet, read_npz
+from common.evaluation.scoring import Scorer
 from common.log import log
 from common.reporting.plots import line_plot
 from common.reporting.tables import markdown_table
@@ -28,6 +29,8 @@ from input_pipeline.sources import files
 
 SAMPLES_PER_SOURCE = 4  # AFD needs several
 RECORD = "evaluations.jsonl"
+
+Result = dict[str, Any]  # a JSON line
 
 
 def run(
@@ -51,17 +54,29 @@ def run(
         report(iter([_score_files(samples, str(reference), features)]))
         return
     flags = {"evaluate_steps": steps and runs.whole_numbers(steps, "steps"), "evaluate_count": count}
-    flags |= {"features": features, "sampler": sampler}  # type: ignore[dict-item]
-    model = runs.open_model(str(workdir), {**overrides, **{field: x for field, x in flags.items() if x}})
-    record = None if str(workdir).startswith(HUB_PREFIX) else epath.Path(str(workdir)).expanduser()
+    fields = {field: x for field, x in (flags | {"features": features, "sampler": sampler}).items() if x}
+    report(of_workdir(str(workdir), {**overrides, **fields}, reference, accept_changed_data, seed, guidance))
+
+
+def of_workdir(
+    workdir: str,
+    fields: Mapping[str, object],
+    reference: str | None,
+    accept_changed_data: bool = False,
+    seed: int = 0,
+    guidance: float | None = None,
+) -> Iterator[Result]:
+    model = runs.open_model(workdir, fields)
+    model.run.require_plugins({"features": FEATURES})
+    record = None if workdir.startswith(HUB_PREFIX) else epath.Path(workdir).expanduser()
     split = model.run.config.evaluate_split
-    scored = functools.partial(data.of_run, model.run, str(workdir), overrides, split, accept_changed_data)
-    report(scorer(model.run, record, scored, reference)(model, seed=seed, guidance=guidance))
+    scored = functools.partial(data.of_run, model.run, workdir, fields, split, accept_changed_data)
+    return scorer(model.run, record, scored, reference)(model, seed=seed, guidance=guidance)
 
 
 def scorer(
     run: Run, workdir: epath.Path | None, open_split: Callable[[], Dataset], reference: str | None = None
-) -> Callable[..., Iterator[dict[str, Any]]]:
+) -> Callable[..., Iterator[Result]]:
     """A function from a model to one result for each step count. Results are also kept in the workdir."""
     config, spec = run.config, run.data
     dataset = open_split() if requests.needs_data(run) or not reference else None
@@ -72,16 +87,18 @@ def scorer(
         has_pixels = "image" in next(requests.examples(dataset, 1))
         require(has_pixels, f"{config.data.source} holds latents alone. Give the images as --reference.")
         description = f"{config.data.source} ({config.evaluate_split})"
-        images = ImageSet(description, dataset.fingerprint, lambda: loader.ordered_batches(dataset, 64))
+        images = ImageSet(
+            description, dataset.fingerprint, lambda: map(_as_pixels, loader.ordered_batches(dataset, 64))
+        )
     automatic = default_features(spec.height, spec.width, spec.channels)
     judge = Scorer(automatic if config.features == "auto" else config.features, images)
     judge.read_reference()  # now, not hours into training
 
-    def score(model: Model, seed: int = 0, guidance: float | None = None) -> Iterator[dict[str, Any]]:
-        sampling = model.sampling()
+    def score(model: Model, seed: int = 0, guidance: float | None = None) -> Iterator[Result]:
+        sampling = model.pipeline.chosen_sampling()
         protocol = {
             "split": config.evaluate_split if dataset else None,
-            "sampler": sampling.name,
+            "sampler": binding.settled(model.pipeline).config.sampler,
             "guidance": model.run.guidance if guidance is None else guidance,
             "guidance_interval": config.get("guidance_interval"),
             "precision": config.precision,
@@ -122,7 +139,7 @@ def during_training(
     return scalars
 
 
-def _plot_quality(workdir: epath.Path, protocol: dict[str, Any]) -> None:
+def _plot_quality(workdir: epath.Path, protocol: Result) -> None:
     """Only scores made as the newest was share its axes."""
     curves: dict[str, dict[int, float]] = {}
     newest = json.loads(json.dumps(protocol))
@@ -136,13 +153,13 @@ def _plot_quality(workdir: epath.Path, protocol: dict[str, Any]) -> None:
 
 
 def _as_pixels(batch: Batch) -> Batch:
-    pixels = {"image": to_uint8(batch["generated"])}
+    pixels = {"image": to_uint8(batch["generated" if "generated" in batch else "image"])}
     if "target" in batch:
         pixels |= {"target": to_uint8(batch["target"]), "source_id": batch["source_id"]}
     return pixels
 
 
-def _score_files(samples: str, reference: str, features: str | None) -> dict[str, Any]:
+def _score_files(samples: str, reference: str, features: str | None) -> Result:
     stored = [next(read_npz(path).batches())["image"].shape[-1] for path in (samples, reference) if _is_npz(path)]
     channels = max(stored or [opening.channels_of(samples), opening.channels_of(reference)])
     images = _image_set(samples, channels)
@@ -173,7 +190,7 @@ def _image_set(path: str, channels: int) -> ImageSet:
     return ImageSet(path, ascii((str(files.expand(path).resolve()), channels, fingerprint)), batches)
 
 
-def report(results: Iterator[dict[str, Any]]) -> None:
+def report(results: Iterator[Result]) -> None:
     table = []
     for result in results:
         table.append({name: value for name, value in result.items() if name not in ("protocol", "warning")})

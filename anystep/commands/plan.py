@@ -4,7 +4,6 @@ import dataclasses
 import json
 import math
 import sys
-from typing import Any
 
 import jax
 import numpy as np
@@ -12,6 +11,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from anystep import requests, runs, synthetic
+from common.arrays import Shapes, Tree
 from common.choices import parse
 from common.config import override
 from common.errors import UserError
@@ -20,7 +20,7 @@ from common.pipeline import Knobs
 from common.planning import h100
 from common.planning.advice import flags_to_fit
 from common.planning.floor import cost_of
-from common.reporting.tables import markdown_table
+from common.reporting.tables import Row, markdown_table
 from common.sampling.sampler import Sampler
 from common.storage.ownership import Output
 from common.storage.workdir import Run
@@ -37,14 +37,14 @@ def run(config: ConfigDict, gpus: int, count: int | None, out: str | None) -> No
         config = override(config, {"parallel": "mesh"})
     with h100.imagined(gpus):
         run, stored_keys = _read_data(config)
-        trainer = Trainer(config, runs.build(run))
-        runs.check_sizes(run, trainer.pipeline, opening.bucket_shapes(config.data))
+        trainer = Trainer(runs.build(run))
+        runs.check_sizes(trainer.pipeline, opening.bucket_shapes(config.data))
         batch = _largest_batch(run, trainer, stored_keys)
         count = -(-(count or config.batch_size) // gpus) * gpus
         log.info("Compiling for %d × H100. A large network takes some minutes.", gpus)
         training, sampling = _training(trainer, batch), _sampling(run, trainer, count)
 
-    programs = {"train": training.as_text(), "sample": sampling.as_text()}
+    programs = {"train": str(training.as_text()), "sample": str(sampling.as_text())}
     step, sample = map(cost_of, programs.values())
     peak, limit = peak_bytes(training), h100.usable_bytes()
     rows_in_step = len(next(iter(batch.values())))
@@ -86,7 +86,7 @@ def _read_data(config: ConfigDict) -> tuple[Run, set[str] | None]:
     return Run(config, dataset.spec), set(next(requests.examples(dataset, 1)))
 
 
-def _largest_batch(run: Run, trainer: Trainer, stored_keys: set[str] | None) -> synthetic.Shapes:
+def _largest_batch(run: Run, trainer: Trainer, stored_keys: set[str] | None) -> Shapes:
     size, count = (run.data.height, run.data.width), run.config.batch_size
     if buckets := opening.bucket_shapes(run.config.data):
         base, size = size, max(buckets, key=math.prod)
@@ -97,30 +97,30 @@ def _largest_batch(run: Run, trainer: Trainer, stored_keys: set[str] | None) -> 
     return {name: x for name, x in shapes.items() if name != "latent" or stored_keys is None or name in stored_keys}
 
 
-def _placed(shapes: Any, sharding: jax.sharding.Sharding) -> Any:
+def _placed(shapes: Tree, sharding: jax.sharding.Sharding) -> Tree:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), shapes)
 
 
-def _training(trainer: Trainer, batch: synthetic.Shapes) -> Any:
+def _training(trainer: Trainer, batch: Shapes) -> jax.stages.Compiled:
     """The run's last step, which has every term of the loss."""
     layout, frozen = trainer.layout, synthetic.frozen_shapes(trainer.pipeline.frozen_for_training(batch))
     arguments = trainer.abstract_state, _placed(frozen, layout.replicated), _placed(batch, layout.by_row)
     return h100.compiled(trainer.jitted(trainer.config.steps - 1), *arguments)
 
 
-def _sampling(run: Run, trainer: Trainer, count: int) -> Any:
+def _sampling(run: Run, trainer: Trainer, count: int) -> jax.stages.Compiled:
     pipeline, layout = trainer.pipeline, trainer.layout
     weights = jax.eval_shape(pipeline.blueprint.as_read, pipeline.blueprint.shapes)
-    whole = _placed((weights, synthetic.frozen_shapes(pipeline.frozen_for_sampling)), layout.replicated)
+    whole = _placed((weights, synthetic.frozen_shapes(pipeline.frozen_for_sampling())), layout.replicated)
     requests = synthetic.request_shapes(run.data, pipeline, count), np.zeros(count, np.int32)
-    settings = np.uint32(0), Knobs(np.int32(1), np.float32(1), np.float32(0), np.float32(1))
-    sampler = Sampler(pipeline.sampling(run.config.sampler, (run.data.height, run.data.width)), layout)
+    settings = np.uint32(0), jax.tree.map(jax.numpy.asarray, Knobs(1))
+    sampler = Sampler(pipeline.chosen_sampling(), layout)
     arguments = *whole, *_placed(requests, layout.by_row), *_placed(settings, layout.replicated)
     return h100.compiled(sampler.leg, *arguments, _placed(sampler.state_shapes(count), layout.by_row))
 
 
-def _summary(result: dict[str, Any], steps: int) -> str:
-    def row(name: str, peak: int, flops: float, collective_bytes: int, seconds: float) -> dict[str, Any]:
+def _summary(result: Row, steps: int) -> str:
+    def row(name: str, peak: int, flops: float, collective_bytes: int, seconds: float) -> Row:
         figures = {"Memory, GiB": peak / 2**30, "TFLOP": flops / 1e12, "Collectives, GB": collective_bytes / 1e9}
         return {"On each GPU": name, **figures, "Floor, ms": seconds * 1e3}
 

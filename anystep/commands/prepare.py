@@ -5,20 +5,20 @@ import json
 import jax
 from ml_collections import ConfigDict
 
-from anystep import runs
+from anystep import binding, runs
 from common.log import log
 from common.storage.workdir import Run
 from input_pipeline import opening, prepare
 
 
 def run(config: ConfigDict, out: str) -> None:
-    run = Run(config, opening.open_originals(config.data, "train", check=False).spec)
+    run = binding.bound_run(Run(config, opening.open_originals(config.data, "train", check=False).spec))
     encoders = runs.encoders(run)
-    encode = runs.package(config, "encoding").encoder(run) if encoders else None
+    encode = runs.build(run).encoder() if encoders else None
     keep_pixels = config.get("repa", "none") != "none" or bool(config.evaluate_every)
     devices = jax.local_device_count() if encode else 1
     report = prepare.prepare(
-        config.data, out, encode=encode, encoders=encoders, keep_pixels=keep_pixels, devices=devices
+        run.config.data, out, encode=encode, encoders=encoders, keep_pixels=keep_pixels, devices=devices
     )
     if jax.process_index() == 0:
         print(json.dumps(report))

@@ -11,15 +11,18 @@ import tqdm
 from etils import epath
 
 from anystep import runs
-from common.config import read_size
+from bridge.model import Model as BridgeModel
+from common.config import sides
 from common.data import Batch, to_float, to_uint8
 from common.errors import at_most, require
 from common.log import log
 from common.reporting import pictures
+from common.sampling.model import Model
 from common.storage import outputs
 from common.storage.ownership import MANIFEST, Output
 from configs import limits
 from input_pipeline.sources import files
+from tim.model import Model as TimModel
 
 DEFAULT_STEPS = 4
 DEFAULT_COUNT = 64
@@ -50,28 +53,28 @@ def run(
         suffix == ".png" or not files.is_image(out), f"sample writes no {suffix}. Give a .png, an .npz or a folder."
     )
     options["steps"] = runs.whole_numbers(steps, "steps")[0] if steps else DEFAULT_STEPS
-    options["size"] = read_size(size, "--size") if size else None
+    options["size"] = sides(size, "--size") if size else None
     (output.require_replaceable_file if suffix in (".png", ".npz") else output.require_replaceable)()
     model = runs.open_model(workdir, overrides)
 
-    if model.run.data.source_channels:
+    if isinstance(model, BridgeModel):
         require(labels is None and prompts is None, "A bridge takes --sources, not --labels or --prompts.")
         found = _sources_beside(output, sources) if sources else None
         named = _read(found, model) if found else _held_out(model, workdir, overrides, accept_changed_data)
-        rows = _bridge_rows(model, named, count or 1, options["size"])
+        wanted = _bridge_requests(model, named, count or 1, options["size"])
         total = len(found) * (count or 1) if found else None
     else:
         require(sources is None, "Only a bridge takes --sources. This model generates from noise.")
-        rows, total = _tim_rows(model, labels, prompts, count)
+        wanted, total = _tim_requests(model, labels, prompts, count)
     if trace:
-        picture = pictures.sampling_path(model, list(itertools.islice(rows, TRACED_IMAGES)), **options)
+        picture = pictures.sampling_path(model, list(itertools.islice(wanted, TRACED_IMAGES)), **options)
         if jax.process_index() == 0:
             outputs.write_picture(output, picture)
         return
     if suffix == ".png":
         at_most(limits.IMAGES_ON_A_SHEET, "The number of images in one .png", total or 0)
 
-    batches = _as_pixels(model, model.generate(rows, **options), total)
+    batches = _as_pixels(model, model.generate(wanted, **options), total)
     if jax.process_index():
         written = sum(len(batch["image"]) for batch in batches)  # every host computes, and the first writes
     elif suffix in (".png", ".npz"):
@@ -97,40 +100,42 @@ def _sources_beside(output: Output, path: str) -> dict[str, str]:
     return others
 
 
-def _tim_rows(model: Any, labels: list[str] | None, prompts: str | None, count: int | None) -> tuple[Any, int]:
+def _tim_requests(
+    model: TimModel, labels: list[str] | None, prompts: str | None, count: int | None
+) -> tuple[Iterator[Batch], int]:
     captions = None
     if prompts:
         from input_pipeline.sources.captions import read_prompts
 
         captions = read_prompts(prompts)
     total = count or (len(captions) if captions else DEFAULT_COUNT)
-    rows, digits = model.requests(labels, captions, total), max(6, len(str(total)))
-    return (row | {"name": f"{i:0{digits}d}"} for i, row in enumerate(rows)), total
+    wanted, digits = model.requests(labels, captions, total), max(6, len(str(total)))
+    return (row | {"name": f"{i:0{digits}d}"} for i, row in enumerate(wanted)), total
 
 
-def _read(found: dict[str, str], model: Any) -> Named:
+def _read(found: dict[str, str], model: Model) -> Named:
     from input_pipeline.opening import read_images
 
     return ((name, to_float(pixels)) for name, pixels in read_images(found, model.run.data.source_channels))
 
 
-def _held_out(model: Any, workdir: str, overrides: Mapping[str, str], accept_changed_data: bool) -> Named:
+def _held_out(model: Model, workdir: str, overrides: Mapping[str, str], accept_changed_data: bool) -> Named:
     from anystep import data, requests
 
     dataset = data.of_run(model.run, workdir, overrides, "held_out", accept_changed_data)
     return ((row["name"], row["source"]) for row in requests.from_pairs(dataset, 1))
 
 
-def _bridge_rows(model: Any, named: Named, repeats: int, size: tuple[int, int] | None) -> Iterator[Batch]:
+def _bridge_requests(model: BridgeModel, named: Named, repeats: int, size: tuple[int, int] | None) -> Iterator[Batch]:
     for number, (name, source) in enumerate(named):
         row = model.request(source, size) | {"source_id": np.int32(number)}
         for repeat in range(repeats):
             yield row | {"name": f"{name}_{repeat:0{len(str(repeats - 1))}d}" if repeats > 1 else name}
 
 
-def _as_pixels(model: Any, batches: Iterator[Batch], total: int | None) -> Iterator[Batch]:
+def _as_pixels(model: Model, batches: Iterator[Batch], total: int | None) -> Iterator[Batch]:
     with tqdm.tqdm(total=total, unit="image", delay=2, disable=jax.process_index() > 0 or None) as bar:
         for batch in batches:
-            images = model.results(batch) if "source" in batch else batch["generated"]
+            images = model.results(batch) if isinstance(model, BridgeModel) else batch["generated"]
             yield batch | {"image": [to_uint8(image) for image in images]}
             bar.update(len(images))

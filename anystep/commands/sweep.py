@@ -17,7 +17,8 @@ from common.devices.hosts import barrier
 from common.errors import require
 from common.log import log
 from common.storage.files import write_atomically
-from common.storage.workdir import inheriting, read_run
+from common.storage.workdir import read_run
+from common.training.continuing import inheriting
 
 SAMPLING_FIELDS = ("sampler", "guidance", "guidance_interval")
 
@@ -48,7 +49,7 @@ def run(
         # Variants that differ only in how they sample share one training.
         first = trained.setdefault(repr({k: v for k, v in variant.to_dict().items() if k not in sampling}), folder)
         if first == folder:
-            if status := train.train(variant, folder, accept_changed_data):
+            if status := train.run(variant, dict.fromkeys(variant), str(folder), accept_changed_data):
                 return status
         elif not (folder / "config.json").exists():
             export.run(str(first), sampling, str(folder))

@@ -13,6 +13,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from common.arrays import Params, PerRow, Scalar, Tree
+from common.choices import Table
 from common.devices import topology
 from common.errors import require
 from common.networks.backend import compiler
@@ -153,7 +154,7 @@ def mesh(fsdp: int = 1) -> Layout:
     return Layout(_mesh(fsdp))
 
 
-LAYOUTS: dict[str, Callable[..., Layout]] = {"mesh": mesh, "pmap": lambda: PmapLayout(_mesh(1))}
+LAYOUTS = Table[Layout]({"mesh": mesh, "pmap": lambda: PmapLayout(_mesh(1))})
 
 
 def put(tree: object, sharding: object) -> Any:

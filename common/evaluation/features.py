@@ -14,6 +14,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from common.arrays import Params
+from common.choices import Table
 from common.data import to_float
 from common.devices.parallel import put
 from common.errors import require
@@ -110,7 +111,7 @@ def dinov2(name: str = "facebook/dinov2-base") -> FeatureNetwork:
     return FeatureNetwork(f"dinov2({name!r})", "antialiased bicubic to 224 px", load)
 
 
-FEATURES: dict[str, Callable[..., FeatureNetwork]] = {"pixels": pixels, "inception": inception, "dinov2": dinov2}
+FEATURES = Table[FeatureNetwork]({"pixels": pixels, "inception": inception, "dinov2": dinov2})
 
 
 def default_features(height: int, width: int, channels: int) -> str:

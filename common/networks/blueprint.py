@@ -1,43 +1,75 @@
 """Splits an NNX module once, so that everything else is plain `jax.jit` on a flat dict of arrays."""
 
-from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Generic, TypeVar
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
+from jax import Array
 
+from common.arrays import Params, Shapes
 from common.networks.backend.selection import on_cpu
 from common.networks.layers import Conv, Linear
 
-Params = dict[str, Any]  # "blocks.0.mlp.out.kernel" → array
 Module = TypeVar("Module", bound=nnx.Module)
 
 
-def _name(path: tuple[Any, ...]) -> str:
+def _name(path: Iterable[object]) -> str:
     return ".".join(map(str, path))
 
 
-def _flat_params(module: nnx.Module) -> Params:
-    return {_name(path): variable.get_value() for path, variable in nnx.to_flat_state(nnx.state(module))}
+def _arrays(module: nnx.Module) -> dict:
+    state = nnx.to_flat_state(nnx.state(module, nnx.Not(nnx.RngState)))
+    return {_name(path): x.get_value() if isinstance(x, nnx.Variable) else x for path, x in state}
+
+
+def _with_arrays_as_state(module: Module) -> Module:
+    """Flax takes a bare array attribute for state, unless it is made under a trace, as ours are."""
+    for _, layer in list(nnx.iter_modules(module)):
+        for name in [name for name, value in vars(layer).items() if isinstance(value, Array)]:
+            setattr(layer, name, nnx.data(getattr(layer, name)))
+    return module
 
 
 class Blueprint(Generic[Module]):
     """A module's structure without its weights. Making one allocates nothing."""
 
     def __init__(self, build: Callable[[nnx.Rngs], Module]):
-        self._build = build
-        self.abstract: Module = nnx.eval_shape(lambda: build(nnx.Rngs(0)))
-        self.shapes: dict[str, jax.ShapeDtypeStruct] = _flat_params(self.abstract)
+        self._build = lambda rngs: _with_arrays_as_state(build(rngs))
+        self.abstract: Module = nnx.eval_shape(lambda: self._build(nnx.Rngs(0)))
+        # A batch's statistics would make each image depend on the others.
+        self.abstract.set_attributes(use_running_average=True, raise_if_not_found=False)
+        self.shapes: Shapes = _arrays(self.abstract)
         self._graph, state = nnx.split(self.abstract)
         self._variables = list(nnx.to_flat_state(state))
+        self.trainable = frozenset(_name(path) for path, x in self._variables if isinstance(x, nnx.Param))
+        self.draws = any(isinstance(x, nnx.RngKey) for _, x in self._variables)  # random numbers, as dropout does
 
-    def initialise(self, key: jax.Array) -> Params:
-        return _flat_params(self._build(nnx.Rngs(key)))
+    def initialise(self, key: Array) -> Params:
+        return _arrays(self._build(nnx.Rngs(key)))
 
-    def bind(self, params: Params) -> Module:
-        """The module with these weights. Call it inside `jax.jit`."""
-        state = [(path, variable.replace(params[_name(path)])) for path, variable in self._variables]
-        return nnx.merge(self._graph, nnx.from_flat_state(state))
+    def bind(self, params: Params, key: Array | None = None) -> Module:
+        """The module with these weights. Call it inside `jax.jit`. Without a key, its dropout is off."""
+
+        def filled(number: int, name: str, x: object) -> object:
+            if isinstance(x, nnx.RngKey):
+                return x.replace(jax.random.fold_in(jax.random.key(0) if key is None else key, number))
+            if isinstance(x, nnx.RngCount):
+                return x.replace(jnp.uint32(0))
+            return x.replace(params[name]) if isinstance(x, nnx.Variable) else params[name]
+
+        state = [(path, filled(number, _name(path), x)) for number, (path, x) in enumerate(self._variables)]
+        module = nnx.merge(self._graph, nnx.from_flat_state(state))
+        if self.draws and key is None:
+            module.eval()
+        return module
+
+    def matrices_in(self, layers: Iterable[nnx.Module | None]) -> frozenset[str]:
+        """The names of the parameters with several axes in these layers of `abstract`."""
+        wanted = set(map(id, layers))
+        within = tuple(_name((*path, "")) for path, layer in nnx.iter_modules(self.abstract) if id(layer) in wanted)
+        return frozenset(name for name in self.trainable if name.startswith(within) and self.shapes[name].ndim > 1)
 
     def as_read(self, params: Params) -> Params:
         """Kernels in the precision that their layers read, so that they are converted once for all calls."""

@@ -1,18 +1,16 @@
 """The paper's diffusion transformer, f(x, t, r, condition). The embedders, the stem and the head are always float32."""
 
-import dataclasses
-import itertools
-from collections.abc import Callable
+from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
+from common.arrays import Images, Params, PerRow
 from common.errors import at_most, require
 from common.networks.layers import (
     LayerNorm,
@@ -21,12 +19,14 @@ from common.networks.layers import (
     TimeEmbedder,
     attention,
     operand,
+    relabelled,
     rotate,
     standardise,
     stream,
     zeros,
 )
-from common.networks.remat import Remat, block_call
+from common.networks.protocol import Condition, Features, Network, Task
+from common.networks.remat import block_call
 from configs import limits
 
 POSITION_WAVES = 8  # along each side
@@ -34,58 +34,18 @@ POSITION_WAVES = 8  # along each side
 small_normal = nnx.initializers.normal(0.02)
 
 
-@dataclasses.dataclass(frozen=True)
-class Size:
+class Size(NamedTuple):
+    """Of a block."""
+
     width: int
-    depth: int
     heads: int
-    patch: int = 2
-    rank: int = 0  # of the adaLN SwiGLU; 0 is a third of the width
-    official_rope: bool = False  # the released weights' token positions, which are wrong unless the grid is square
-    channels: int = 0  # these two follow from the data and the encoders, unless imported weights differ
-    text_width: int = 0
-    positions: bool = False  # tells each token its place in the image; the paper's RoPE gives only offsets
-
-    def __post_init__(self) -> None:
-        require(min(self.width, self.depth, self.heads, self.patch) > 0, "The sizes in network must be positive.")
-        at_most(limits.DEPTH, "The network's depth", self.depth)
-        sizes = self.width, self.patch, self.rank, self.channels, self.text_width
-        require(min(sizes) >= 0, "The sizes in network must not be negative.")
-        at_most(limits.WIDTH, "A size in network", *sizes)
-        message = f"The network's width ({self.width}) must be a multiple of 4 × heads ({self.heads})."
-        require(self.width % (4 * self.heads) == 0, message)
-
-    @property
-    def stride(self) -> int:
-        return self.patch
-
-
-DITS: dict[str, Callable[..., Size]] = {
-    "dit": Size,
-    "dit_tiny": partial(Size, width=128, depth=4, heads=4),
-    "dit_s": partial(Size, width=384, depth=12, heads=6),
-    "dit_b": partial(Size, width=768, depth=12, heads=12),
-    "dit_l": partial(Size, width=1024, depth=24, heads=16),
-    "dit_xl": partial(Size, width=1152, depth=28, heads=16),
-}
-
-
-class Text(NamedTuple):
-    features: Array  # [B, L, D]
-    mask: Array | None = None  # [B, L]; None attends to the padding too
+    rank: int
+    official_rope: bool
 
 
 class Context(NamedTuple):
     tokens: Array  # [B, L, D]
     lengths: Array | None = None  # [B]
-
-
-class Alignment(NamedTuple):
-    """REPA's projector: from the tokens after `layer` blocks to features of `width`."""
-
-    layer: int
-    hidden: int
-    width: int
 
 
 def rope_angles(rows: int, columns: int, head_width: int, official: bool) -> np.ndarray:
@@ -105,12 +65,12 @@ def modulate(x: Array, shift: Array, scale: Array, dtype: DTypeLike) -> Array:
     return standardise(x, dtype) * (1 + scale) + shift
 
 
-def _packed(text: Text) -> Context:
+def _packed(text: Array, mask: Array | None) -> Context:
     """With the padding last. Attention to a text does not depend on its order."""
-    if text.mask is None:
-        return Context(text.features)
-    order = jnp.argsort(~text.mask, stable=True)
-    return Context(jnp.take_along_axis(text.features, order[..., None], 1), text.mask.sum(-1, jnp.int32).clip(1))
+    if mask is None:
+        return Context(text)
+    order = jnp.argsort(~mask, stable=True)
+    return Context(jnp.take_along_axis(text, order[..., None], 1), mask.sum(-1, jnp.int32).clip(1))
 
 
 class Attention(nnx.Module):
@@ -122,7 +82,9 @@ class Attention(nnx.Module):
         self.q, self.k, self.v, self.out = linear(), linear(), linear(), linear()
         self.q_norm, self.k_norm = (LayerNorm(size.width // size.heads, dtype) for _ in range(2))
 
-    def __call__(self, x: Array, angles: np.ndarray, offsets: Any = (0, 0, 0), text: Context | None = None) -> Array:
+    def __call__(
+        self, x: Array, angles: np.ndarray, offsets: Sequence = (0, 0, 0), text: Context | None = None
+    ) -> Array:
         x = operand(x, self.dtype)
         context, lengths = text or (x, None)
         q, k, v = (
@@ -137,8 +99,8 @@ class Attention(nnx.Module):
 class Block(nnx.Module):
     def __init__(self, size: Size, has_text: bool, dtype: DTypeLike, rngs: nnx.Rngs):
         self.size, self.dtype = size, dtype
-        width, rank = size.width, size.rank or size.width // 3
-        per_image: dict[str, Any] = {"per_image": True, "dtype": dtype, "rngs": rngs}
+        width, rank = size.width, size.rank
+        per_image: dict = {"per_image": True, "dtype": dtype, "rngs": rngs}
         self.modulation = SwiGLU(width, rank, (9 if has_text else 6) * width, out_init=zeros, **per_image)
         self.interval_qkv = Linear(width, 3 * width, bias=False, **per_image)
         self.attention = Attention(size, dtype, rngs)
@@ -158,44 +120,62 @@ class Block(nnx.Module):
         return x
 
 
-class DiT(nnx.Module):
-    """The condition is None, labels [B] (the value `classes` means no label) or a `Text`."""
+class DiT(Network):
+    """`rank` is the adaLN SwiGLU's, by default a third of the width. `positions` tells each token its place in the
+    image, since RoPE gives only offsets.
+
+    The rest serves imported weights. `official_rope` is their token layout, which is wrong unless the grid is square.
+    `channels` and `text_width` take the place of the task's.
+    """
 
     def __init__(
         self,
-        size: Size,
-        in_channels: int,
-        out_channels: int,
-        *,
-        classes: int = 0,
+        width: int,
+        depth: int,
+        heads: int,
+        patch: int = 2,
+        rank: int = 0,
+        official_rope: bool = False,
+        channels: int = 0,
         text_width: int = 0,
-        alignment: Alignment | None = None,
-        dtype: DTypeLike = jnp.float32,
-        remat: Remat = False,
+        positions: bool = False,
+        *,
+        task: Task,
         rngs: nnx.Rngs,
     ):
-        self.size, self.dtype, self.remat = size, dtype, remat
-        self.aligned_layer = alignment.layer if alignment else 0
-        width = size.width
-        self.stem = Linear(size.patch**2 * in_channels, width, rngs=rngs)
+        require(
+            min(width, depth, heads, patch) > 0 <= min(rank, channels, text_width), "A DiT's sizes must be positive."
+        )
+        at_most(limits.DEPTH, "The network's depth", depth)
+        at_most(limits.WIDTH, "A size in network", width, patch, rank, channels, text_width)
+        require(width % (4 * heads) == 0, f"The network's width ({width}) must be a multiple of 4 × heads ({heads}).")
+        require(task.feature_layer <= depth, f"repa_layer must be at most the depth, {depth}.")
+        require(not task.dropout, "The DiT has no dropout. Set --config.dropout=0.")
+        self.stride, self.feature_width, self.feature_layer = patch, width, task.feature_layer or max(1, depth // 3)
+        self.dtype, self.remat, dtype = task.dtype, task.remat, task.dtype
+        self.takes = channels or task.in_channels, (text_width := text_width or task.text_width)
+        size = Size(width, heads, rank or width // 3, official_rope)
+
+        self.stem = Linear(patch**2 * (channels or task.in_channels), width, rngs=rngs)
         self.time = TimeEmbedder(256, width, rngs=rngs, init=small_normal)
         self.interval = TimeEmbedder(256, width, rngs=rngs)
-        self.labels = nnx.Embed(classes + 1, width, embedding_init=small_normal, rngs=rngs) if classes else None
+        self.labels = (
+            nnx.Embed(task.classes + 1, width, embedding_init=small_normal, rngs=rngs) if task.classes else None
+        )
         self.text_norm = LayerNorm(text_width) if text_width else None
         self.text_mlp = SwiGLU(text_width, 4 * width, width, rngs=rngs, dtype=dtype) if text_width else None
-        self.blocks = nnx.List(Block(size, bool(text_width), dtype, rngs) for _ in range(size.depth))
+        self.blocks = nnx.List(Block(size, bool(text_width), dtype, rngs) for _ in range(depth))
         self.head_modulation = SwiGLU(width, width // 2, 2 * width, rngs=rngs, out_init=zeros)
-        self.head = Linear(width, size.patch**2 * out_channels, rngs=rngs, init=zeros)
-        widths = (width, alignment.hidden, alignment.hidden, alignment.width) if alignment else ()
-        self.projector = nnx.List(Linear(*pair, rngs=rngs, dtype=dtype) for pair in itertools.pairwise(widths))
-        self.positions = Linear(POSITION_WAVES**2, width, rngs=rngs, init=zeros, bias=False) if size.positions else None
+        self.head = Linear(width, patch**2 * (channels or task.out_channels), rngs=rngs, init=zeros)
+        self.positions = Linear(POSITION_WAVES**2, width, rngs=rngs, init=zeros, bias=False) if positions else None
 
-    def __call__(self, x: Array, t: Array, r: Array, condition: Any = None) -> Array:
-        return self.with_projection(x, t, r, condition)[0]
-
-    def with_projection(self, x: Array, t: Array, r: Array, condition: Any = None) -> tuple[Array, Array | None]:
-        """The output [B, H, W, C], and REPA's projected tokens [B, tokens, width] if there is a projector."""
-        patch, batch = self.size.patch, len(x)
+    def with_features(self, x: Images, t: PerRow, r: PerRow, condition: Condition) -> tuple[Images, Features | None]:
+        given = x.shape[-1], 0 if condition.text is None else condition.text.shape[-1]
+        fix = "Change --config.autoencoder or --config.text_encoder."
+        require(
+            given == self.takes, f"The network takes channels and text features of {self.takes}, not {given}. {fix}"
+        )
+        patch, batch = self.stride, len(x)
         rows, columns = x.shape[1] // patch, x.shape[2] // patch
         x = x.reshape(batch, rows, patch, columns, patch, -1).swapaxes(2, 3).reshape(batch, rows * columns, -1)
         x = self.stem(x)
@@ -204,19 +184,26 @@ class DiT(nnx.Module):
 
         interval = self.interval(t - r)[:, None]
         c, text = self.time(t)[:, None] + interval, None
-        if self.labels is not None:
-            c += self.labels(condition)[:, None]
-        if self.text_mlp is not None and self.text_norm is not None:
-            features, lengths = _packed(condition)
-            text = Context(operand(standardise(self.text_mlp(self.text_norm(features))), self.dtype), lengths)
+        if self.labels is not None and condition.label is not None:
+            c += self.labels(condition.label)[:, None]
+        if self.text_mlp is not None and self.text_norm is not None and condition.text is not None:
+            words, lengths = _packed(condition.text, condition.text_mask)
+            text = Context(operand(standardise(self.text_mlp(self.text_norm(words))), self.dtype), lengths)
 
-        x, projection = stream(x, self.dtype), None
+        x = stream(x, self.dtype)
         for depth, block in enumerate(self.blocks, 1):
             x = block_call(Block.__call__, self.remat, static=5)(block, x, c, interval, text, (rows, columns))
-            if depth == self.aligned_layer:
-                projection = self.projector[2](jax.nn.silu(self.projector[1](jax.nn.silu(self.projector[0](x)))))
+            if depth == self.feature_layer:
+                features = x.reshape(batch, rows, columns, -1)
 
         shift, scale = jnp.split(self.head_modulation(c), 2, -1)
         x = self.head(modulate(x, shift, scale, self.dtype))
         x = x.reshape(batch, rows, columns, patch, patch, -1).swapaxes(2, 3)
-        return x.reshape(batch, rows * patch, columns * patch, -1), projection
+        return x.reshape(batch, rows * patch, columns * patch, -1), features
+
+    def hidden_layers(self) -> Iterable[nnx.Module | None]:
+        """Not the conditioning's, which see one vector for each image and gain nothing from Muon."""
+        return self.text_mlp, *(layer for x in self.blocks for layer in (x.attention, x.cross_attention, x.mlp))
+
+    def with_classes(self, params: Params, old_labels: Sequence[int]) -> Params:
+        return relabelled(params, old_labels, "labels.embedding", "time.second.bias")

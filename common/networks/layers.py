@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from common.arrays import Params
 from common.networks.backend import arithmetic
 from common.networks.backend.arithmetic import feature_map as feature_map
 from common.networks.backend.arithmetic import operand as operand
@@ -122,6 +124,13 @@ class GroupNorm(nnx.Module):
         y = arithmetic.convolve(x, conv.kernel[...], conv.dtype)
         scale, shift = self.scale[...] * (1 + scale), self.bias[...] * (1 + scale) + shift
         return group_norm(y, conv.bias[...], scale, shift, self.groups, self.dtype, self.epsilon)
+
+
+def relabelled(params: Params, old_labels: Sequence[int], table: str, bias: str) -> Params:
+    """`Network.with_classes` for an embedding `table` that is added to a `bias`. Its last row is "no label"."""
+    params = dict(params)
+    rows = params.pop(table)
+    return params | ({table: rows[np.array([*old_labels, -1])]} if old_labels else {bias: params[bias] + rows[-1]})
 
 
 def rotate(x: Array, angles: np.ndarray) -> Array:

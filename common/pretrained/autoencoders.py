@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from types import ModuleType
 
 import jax
@@ -11,6 +10,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from common.arrays import Images, Params, Shapes
+from common.choices import Table
 from common.errors import require
 from common.networks.backend.arithmetic import operand_dtype
 from common.networks.blueprint import Blueprint
@@ -97,4 +97,4 @@ def _dc_ae(name: str = dc_ae.DEFAULT_NAME, tile: int = 1024) -> Autoencoder:
     return _autoencoder(dc_ae, "AutoencoderDC", "encoder_block_out_channels", name, tile)
 
 
-AUTOENCODERS: dict[str, Callable[..., Autoencoder | None]] = {"none": lambda: None, "sd_vae": _sd_vae, "dc_ae": _dc_ae}
+AUTOENCODERS = Table[Autoencoder | None]({"none": lambda: None, "sd_vae": _sd_vae, "dc_ae": _dc_ae})

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from common.arrays import Images, Params, Shapes
+from common.choices import Table
 from common.errors import require
 from common.networks.blueprint import Blueprint
 from common.networks.layers import Linear, attention, zeros
@@ -139,4 +139,4 @@ def dinov2(name: str = "facebook/dinov2-base") -> Dinov2:
     return Dinov2(name, *(config[size] for size in sizes))
 
 
-PATCH_ENCODERS: dict[str, Callable[..., Dinov2 | None]] = {"none": lambda: None, "dinov2": dinov2}
+PATCH_ENCODERS = Table[Dinov2 | None]({"none": lambda: None, "dinov2": dinov2})

@@ -5,12 +5,13 @@ import dataclasses
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 
+from common.choices import Table
 from common.errors import UserError, at_most, require
 from common.pretrained import hub
 from configs import limits
@@ -128,4 +129,4 @@ def text_encoder(name: str, length: int = 256) -> TextEncoder:
     return TextEncoder(name, length, _KNOWN_WIDTHS.get(name) or _width(name))
 
 
-TEXT_ENCODERS: dict[str, Callable[..., TextEncoder | None]] = {"none": lambda: None, "transformers": text_encoder}
+TEXT_ENCODERS = Table[TextEncoder | None]({"none": lambda: None, "transformers": text_encoder})

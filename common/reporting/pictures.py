@@ -3,16 +3,18 @@
 import io
 import math
 from collections.abc import Mapping, Sequence
+from typing import Unpack
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from common.data import Batch, to_uint8
-from common.sampling.model import Model
+from common.sampling.model import Model, Options
 from common.storage.ownership import picture_signature
 
 SMALLEST_CELL = 48
 GAP = 2
+MOST_FRAMES = 11
 
 
 def grid(rows: Mapping[str, Sequence[np.ndarray] | np.ndarray]) -> np.ndarray:
@@ -43,18 +45,20 @@ def sheet(images: Sequence[np.ndarray]) -> np.ndarray:
     return canvas[:-GAP, :-GAP]
 
 
-def by_steps(model: Model, rows: list[Batch], step_counts: Sequence[int]) -> np.ndarray:
-    """The same noise at several step counts, between the sources and the targets if the rows have them."""
-    calls = dict.fromkeys(model.sampling().calls(steps) for steps in step_counts)
-    made = {f"{steps} step{'s' * (steps > 1)}": model.images(rows, steps=steps) for steps in calls}
-    sources, targets = ({name: [row[name] for row in rows]} if name in rows[0] else {} for name in ("source", "target"))
+def by_steps(model: Model, requests: list[Batch], step_counts: Sequence[int]) -> np.ndarray:
+    """The same noise at several step counts, between the sources and the targets if the requests have them."""
+    calls = dict.fromkeys(model.pipeline.chosen_sampling().calls(steps) for steps in step_counts)
+    made = {f"{steps} step{'s' * (steps > 1)}": model.images(requests, steps=steps) for steps in calls}
+    sources, targets = (
+        {name: [row[name] for row in requests]} if name in requests[0] else {} for name in ("source", "target")
+    )
     return grid(sources | made | targets)
 
 
-def sampling_path(model: Model, rows: list[Batch], steps: int, most_frames: int = 11, **options: object) -> np.ndarray:
+def sampling_path(model: Model, requests: list[Batch], **options: Unpack[Options]) -> np.ndarray:
     """One row for each request: the sampler's state from its start to the image, as in SDB's Fig. 9-13."""
-    shares = np.linspace(0, 1, min(steps + 1, most_frames))
-    frames = [model.images(rows, steps=steps, progress=share, **options) for share in shares]
+    shares = np.linspace(0, 1, min(options["steps"] + 1, MOST_FRAMES))
+    frames = [model.images(requests, **options | {"until": share}) for share in shares]
     return grid({str(number): path for number, path in enumerate(zip(*frames, strict=True), 1)})
 
 

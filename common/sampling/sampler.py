@@ -1,5 +1,7 @@
 """A pipeline's sampling, compiled for the devices. The host starts each network call, so Ctrl-C can stop it."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec as P
+from jax.typing import ArrayLike
 
-from common.arrays import row_keys
+from common.arrays import Images, Params, Tree, row_keys
 from common.data import Batch
 from common.devices.parallel import Layout, put
-from common.networks.backend import compiler
-from common.networks.blueprint import Params
-from common.pipeline import Knobs, Sampling
+from common.networks.backend import allocator, compiler
+from common.pipeline import Knobs, Loaded, Pipeline, Sampling, load_all
 
 
 class Sampler:
@@ -27,17 +29,17 @@ class Sampler:
             decode = layout.on_each_device(sampling.decode, (P(), rows), rows)
             self._decode = compiler.jit(decode, out_shardings=layout.replicated)
 
-    def state_shapes(self, count: int) -> Any:
+    def state_shapes(self, count: int) -> object:
         return jax.tree.map(lambda x: x.update(shape=(count, *x.shape)), self._sampling.state)
 
     def __call__(
-        self, params: Params, frozen: dict[str, Any], rows: Batch, indices: Array, seed: Any, knobs: Knobs
+        self, params: Params, frozen: Loaded, rows: Batch, indices: Array, seed: ArrayLike, knobs: Knobs
     ) -> Array:
         """Images, or latents if `frozen` has no decoder. The devices may still be making the last call."""
         undecoded = {name: part for name, part in frozen.items() if name != "decoder"}
         unused = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self.state_shapes(len(indices)))
         state, earlier = put(unused, self._layout.by_row), None
-        shares = np.linspace(0, 1, int(knobs.steps) + 1, dtype=np.float32).clip(max=np.float32(knobs.end))
+        shares = np.linspace(0, 1, knobs.steps + 1).clip(max=knobs.end).tolist()
         for begin, end in zip(shares[:-1], shares[1:], strict=True):
             x, state = self.leg(params, undecoded, rows, indices, seed, knobs._replace(begin=begin, end=end), state)
             jax.block_until_ready(earlier)  # one call stays queued, so that the devices never idle
@@ -47,11 +49,11 @@ class Sampler:
         return self._decode(frozen["decoder"], x) if "decoder" in frozen else x
 
     def _leg(
-        self, params: Params, frozen: Any, rows: Batch, indices: Array, seed: Any, knobs: Knobs, state: Any
-    ) -> Any:
+        self, params: Params, frozen: Loaded, rows: Batch, indices: Array, seed: ArrayLike, knobs: Knobs, state: Tree
+    ) -> tuple[Images, Tree]:
         """The steps from `knobs.begin` to `knobs.end`: what they give, and the state to go on from."""
 
-        def loop(count: Any, advance: Any, first: Any) -> Any:
+        def loop(count: Array | int, advance: Callable, first: Any) -> Any:
             nonlocal state
             begin, end = (jnp.round(share * count).astype(int) for share in (knobs.begin, knobs.end))
             state = jax.tree.map(lambda a, b: jnp.where(begin == 0, a, b), first, state)
@@ -60,3 +62,19 @@ class Sampler:
 
         x = self._sampling.generate(params, frozen, rows, row_keys(jax.random.key(seed), indices), knobs, loop)
         return x, state
+
+
+class Samplers:
+    """A pipeline's samplers on a mesh, each compiled when it is first asked for. Any weights may go through them."""
+
+    def __init__(self, pipeline: Pipeline, layout: Layout):
+        self.pipeline, self.layout = pipeline, Layout(layout.mesh)
+        self.compiled = functools.cache(self._compile)
+
+    @functools.cached_property
+    def frozen(self) -> Loaded:
+        return put(load_all(self.pipeline.frozen_for_sampling()), self.layout.replicated)
+
+    def _compile(self, sampler: str | None, size: tuple[int, int] | None) -> Sampler:
+        allocator.make_room()
+        return Sampler(self.pipeline.chosen_sampling(sampler, size), self.layout)

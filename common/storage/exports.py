@@ -6,10 +6,10 @@ import jax
 import numpy as np
 from etils import epath
 
+from common.arrays import Params
 from common.devices.hosts import barrier
 from common.devices.parallel import mesh, put
 from common.errors import require
-from common.networks.blueprint import Params
 from common.storage.files import read_object, write_atomically
 from common.storage.ownership import Output
 from common.storage.weights import read_tensors, write_tensors

@@ -8,20 +8,12 @@ import uuid
 from collections.abc import Iterator
 from typing import IO, Any
 
-import fsspec.config
 from etils import epath
 
 from common.errors import UserError
 
 PARTIAL = ".partial"
 DEEPEST_JSON = 32
-
-
-def configure_buckets() -> None:
-    """Before the first use of one."""
-    os.environ.setdefault("EPATH_USE_TF", "false")  # or, with the tfds extra, TensorFlow would take gcsfs's place
-    # Or gcsfs would keep a folder's listing for ever, and never see what Orbax or another host writes there.
-    fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,6 @@ import pickle
 import re
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import ml_dtypes  # noqa: F401  (lets NumPy, and so safetensors, read bfloat16)
@@ -13,13 +12,15 @@ import numpy as np
 import safetensors.numpy
 from etils import epath
 
+from common.arrays import Params
 from common.errors import UserError, require
-from common.networks.blueprint import Params
 from common.storage.files import on_local_disk, open_atomically
 
 Tensors = Mapping[str, np.ndarray]
 
 CHECKSUM = "anystep_crc32"  # in the metadata of what we write
+_DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "float64": "F64", "bool": "BOOL"}
+_DTYPES |= {f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
 
 
 def read_tensors(path: epath.PathLike) -> dict[str, np.ndarray]:
@@ -51,21 +52,21 @@ def read_tensors(path: epath.PathLike) -> dict[str, np.ndarray]:
 
 
 def write_tensors(path: epath.Path, params: Params) -> None:
-    """Float32 safetensors, streamed. The library would copy them all twice, or needs a local disk."""
-    header: dict[str, Any] = {"__metadata__": {CHECKSUM: _checksum(params)}}
+    """Safetensors, streamed. The library would copy them all twice, or needs a local disk."""
+    header: dict[str, object] = {"__metadata__": {CHECKSUM: _checksum(params)}}
     end = 0
     for name, value in params.items():
-        start, end = end, end + 4 * value.size
-        header[name] = {"dtype": "F32", "shape": value.shape, "data_offsets": (start, end)}
+        start, end = end, end + value.nbytes
+        header[name] = {"dtype": _DTYPES[value.dtype.name], "shape": value.shape, "data_offsets": (start, end)}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)  # aligns the tensors
     with open_atomically(path) as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for value in params.values():
-            file.write(np.asarray(value, "<f4").tobytes())
+            file.write(np.asarray(value).tobytes())
 
 
-def _checksum(tensors: Mapping[str, Any]) -> str:
+def _checksum(tensors: Tensors | Params) -> str:
     total = 0
     for name in sorted(tensors):
         total = zlib.crc32(np.ascontiguousarray(tensors[name], "<f4").data, total)
@@ -90,7 +91,7 @@ def from_torch(
     sources = {name: torch_name(name) for name in shapes}
     _refuse("lack", sorted(set(sources.values()) - set(tensors)))
     _refuse("have the unexpected", sorted(set(tensors) - set(sources.values())))
-    params = {}
+    params: dict = {}
     for name, source in sources.items():
         tensor, shape = tensors[source], shapes[name].shape
         if name.endswith("kernel") and tensor.ndim > 1:

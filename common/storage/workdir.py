@@ -1,48 +1,31 @@
-"""config.json, which holds everything needed to rebuild a run, and the rules for continuing one."""
+"""A workdir's files, and config.json among them, which holds everything needed to rebuild a run."""
 
 import dataclasses
 import json
-import shlex
-from collections.abc import Collection, Iterable
-from typing import Any
 
 from etils import epath
 from ml_collections import ConfigDict
 
-from common.config import flatten, override
+from common.choices import Tables, parse_sum
+from common.config import override
 from common.data import DataSpec
-from common.errors import UserError, at_most, require
-from common.log import log
+from common.errors import UserError, require
 from common.pretrained.hub import fetch
+from common.storage import migration
 from common.storage.files import is_remote, read_object, write_atomically
-from common.storage.ownership import Output
-from common.stored import fault_in
-from configs import limits
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 HUB_PREFIX = "hf://"
 WEIGHTS = "weights.safetensors"  # an export or an import has this in place of checkpoints/
 DATA_RECORD = "data.json.gz"
-_SIZES = ("height", "width", "channels", "source_channels")
-
-# What may change when a run resumes. Any other change would make it another run.
-RESUMABLE = frozenset(
-    "steps learning_rate schedule precision parallel accumulate remat data.workers log_every checkpoint_every "
-    "keep_checkpoints profile_step sample_every sample_steps sampler guidance guidance_interval evaluate_every "
-    "evaluate_steps evaluate_count evaluate_split features autoencoder_precision".split()
-)
-# What a trained model may also be given, since it names files that can move.
-RELOCATABLE = frozenset("autoencoder text_encoder repa".split())
-# What gives the weights their meaning, so that fine-tuning must keep it.
-INHERITED = frozenset(
-    "pipeline network transport output autoencoder text_encoder method path preconditioning prediction".split()
-)
+_PARTS = {"format_version": int, "config": dict, "data": dict, "plugins": dict, "step": int}
 
 
 @dataclasses.dataclass(frozen=True)
 class Run:
     config: ConfigDict
     data: DataSpec
+    plugins: dict[str, str] = dataclasses.field(default_factory=dict)  # "transport.cubic" → what added that entry
 
     @property
     def guidable(self) -> bool:
@@ -53,9 +36,26 @@ class Run:
         """The scale to sample with, unless one is asked for."""
         return self.config.guidance if self.guidable else 1.0
 
-    def to_json(self) -> dict[str, Any]:
-        data = dataclasses.asdict(self.data)
-        return {"format_version": FORMAT_VERSION, "config": self.config.to_dict(), "data": data}
+    def with_fields(self, **values: object) -> "Run":
+        return dataclasses.replace(self, config=override(self.config, values))
+
+    def require_plugins(self, tables: Tables) -> None:
+        """Says which plugin is missing for these fields. It is the user's to load, since a run may be a stranger's."""
+        for entry, plugin in self.plugins.items():
+            field, _, name = entry.rpartition(".")
+            if field in tables and name not in tables[field] and name in self._chosen(field):
+                fix = "Give its file as --plugins=FILE, or in Python as plugins=[FILE]; or install it."
+                raise UserError(f"This run's {field}, {name}, comes from the plugin {plugin!r}. {fix}")
+
+    def to_json(self) -> dict[str, object]:
+        parts = {"config": self.config.to_dict(), "data": dataclasses.asdict(self.data), "plugins": self.plugins}
+        return {"format_version": FORMAT_VERSION, **parts}
+
+    def _chosen(self, field: str) -> list[str]:
+        try:
+            return [choice.name for choice in parse_sum(self.config[field], field)]
+        except UserError:  # a path
+            return []
 
 
 def locate(workdir: epath.PathLike) -> epath.Path:
@@ -72,16 +72,17 @@ def read_run(workdir: epath.PathLike) -> Run:
     require(path.exists(), f"{workdir} is not a workdir or an export: it has no config.json. Check the path.")
     fix = "Check the path, undo any edit, or take the copy in checkpoints/STEP/config/metadata."
     stored = read_object(path, fix)
-    version = stored.get("format_version")
-    require(isinstance(version, int), f"{path} is damaged or was not written by anystep. {fix}")
+    require(isinstance(stored.get("format_version"), int), f"{path} is damaged or was not written by anystep. {fix}")
+    version = stored["format_version"]
     message = f"{workdir} has format version {version}, and this anystep reads up to {FORMAT_VERSION}. Upgrade anystep."
-    require(stored["format_version"] <= FORMAT_VERSION, message)
-    if isinstance(stored.get("config"), dict) and stored["config"].get("pipeline") == "tim":
-        stored["config"].setdefault("autoencoder_precision", "float32")  # the first releases did not store it
-    require(not (fault := fault_in(stored)), f"In {path}, {fault}. {fix}")
-    config, data = (_frozen(stored[part]) for part in ("config", "data"))
-    at_most(limits.SIDE, f"The size in {path}", *(data[name] for name in _SIZES))
-    return Run(ConfigDict(config, type_safe=False), DataSpec(**data))
+    require(version <= FORMAT_VERSION, message)
+    stored = {"step": 0} | (migration.run_from_1(stored) if version == 1 else stored)
+    try:
+        for name in sorted(stored.keys() | _PARTS.keys()):
+            require(type(stored.get(name)) is _PARTS.get(name), f"{name} is missing or unknown, or has the wrong type.")
+        return Run(override(stored["config"], {}), DataSpec.from_json(stored["data"]), stored["plugins"])
+    except UserError as error:
+        raise UserError(f"In {path}, {error} {fix}") from None
 
 
 def write_run(workdir: epath.Path, run: Run) -> None:
@@ -98,68 +99,3 @@ def step_folders(workdir: epath.Path) -> list[int]:
 def has_checkpoint(workdir: epath.Path) -> bool:
     folders = (workdir / "checkpoints" / str(step) for step in step_folders(workdir))
     return any(folder.is_dir() and any(folder.iterdir()) for folder in folders)
-
-
-def check_folder(workdir: epath.Path) -> None:
-    """Refuses one that holds something else than a run."""
-    require(
-        not (workdir / WEIGHTS).exists(),
-        f"{workdir} holds weights alone. To train from them, use a new workdir and --config.init_from={workdir}.",
-    )
-    if not (workdir / "config.json").exists():
-        fix = "That is another program's, or has lost its config.json. Use a new workdir."
-        Output(workdir, "train", ("checkpoints", "metrics.jsonl", "samples", DATA_RECORD), fix).require_new()
-    else:
-        read_run(workdir)
-
-
-def check_trainable(workdir: epath.Path, run: Run) -> None:
-    """Refuses a folder that holds something else than this run."""
-    check_folder(workdir)
-    if not has_checkpoint(workdir):
-        return
-    stored = read_run(workdir)
-    movable = {"data.source"} if (workdir / DATA_RECORD).exists() else set()  # the record knows it by its contents
-    if flags := _flags_to_match(stored, run, flatten(run.config).keys() - RESUMABLE - movable):
-        fix = "To resume it as it was, leave out --config=FILE and those flags. Or use a new workdir."
-        raise UserError(f"{workdir} was trained with {flags}. {fix}")
-    for field, value in dataclasses.asdict(stored.data).items():
-        message = f"The data's {field} has changed since {workdir} began. Restore the data, or use a new workdir."
-        require(getattr(run.data, field) == value, message)
-
-
-def inheriting(config: ConfigDict, given: Collection[str], workdir: epath.Path | None = None) -> ConfigDict:
-    """`config` with the fixed fields of the weights that it starts from, but for those `given` by flags."""
-    if not config.init_from:
-        return config
-    # Once the run has begun, its parent may be gone.
-    parent = read_run(workdir if workdir and has_checkpoint(workdir) else locate(config.init_from)).config
-    message = f"{config.init_from} is a {parent.pipeline} model. Use a config such as {parent.pipeline}_folder."
-    require(parent.pipeline == config.pipeline, message)
-    fields = {name: parent[name] for name in sorted(INHERITED - set(given)) if parent.get(name) != config.get(name)}
-    if fields:
-        log.info("Taking from %s: %s.", config.init_from, ", ".join(f"{k}={v}" for k, v in fields.items()))
-    return override(config, fields)
-
-
-def check_inheritable(parent: Run, run: Run) -> None:
-    if flags := _flags_to_match(parent, run, INHERITED):
-        raise UserError(f"The weights in {run.config.init_from} need {flags}. Leave out your own values for those.")
-
-
-def _flags_to_match(wanted: Run, given: Run, fields: Iterable[str]) -> str:
-    old, new = flatten(wanted.config), flatten(given.config)
-    changed = [name for name in sorted(fields) if name in old and _plain(old[name]) != _plain(new.get(name))]
-    changed = ["pipeline"] if "pipeline" in changed else changed
-    return " ".join(f"--config.{name}={shlex.quote(str(old[name]))}" for name in changed)
-
-
-def _plain(value: Any) -> Any:
-    return value.replace(" ", "").rstrip("/") if isinstance(value, str) else _frozen(value)
-
-
-def _frozen(value: Any) -> Any:
-    """JSON has no tuples."""
-    if isinstance(value, dict):
-        return {name: _frozen(part) for name, part in value.items()}
-    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value

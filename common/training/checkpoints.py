@@ -1,27 +1,25 @@
 """Orbax checkpoints, which are verified as they are read. The EMA is an item of its own, for sampling."""
 
 import contextlib
-import functools
 import os
-import sys
-import traceback
 from collections.abc import Callable, Iterator
-from logging import getLogger
 from typing import Any, TypeVar
 
 import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
+from common.arrays import Params
 from common.devices.hosts import barrier, on_all_hosts
 from common.errors import UserError
 from common.log import log
-from common.networks.blueprint import Params
 from common.storage.files import is_remote, parse_object
 from common.storage.workdir import Run, step_folders
 from common.training import checksums
+from common.training.step import State
 
 T = TypeVar("T")
+NO_EMA: Any = None
 
 
 def _folder(workdir: epath.Path) -> epath.Path:
@@ -43,14 +41,14 @@ class Checkpoints:
         options = ocp.CheckpointManagerOptions(max_to_keep=run.config.keep_checkpoints, cleanup_tmp_directories=True)
         self._manager = ocp.CheckpointManager(self._folder, options=options)
 
-    def save(self, step: int, state: Any, progress: dict[str, Any]) -> None:
-        arrays = {"state": state._replace(ema=None), "ema": state.ema}
+    def save(self, step: int, state: State, tally: dict[str, Any]) -> None:
+        arrays = {"state": state._replace(ema=NO_EMA), "ema": state.ema}
         sums = {name: checksums.of_arrays(tree) for name, tree in arrays.items()}
         items = ocp.args.Composite(
             **{name: ocp.args.StandardSave(tree) for name, tree in arrays.items()},
-            progress=ocp.args.JsonSave(progress),
+            progress=ocp.args.JsonSave(tally),
             config=ocp.args.JsonSave(self._run.to_json()),
-            checksums=ocp.args.JsonSave(sums | {"progress": checksums.of_json(progress), "step": step}),
+            checksums=ocp.args.JsonSave(sums | {"progress": checksums.of_json(tally), "step": step}),
         )
         with self._plain_failures():
             self._manager.save(step, args=items, force=True)
@@ -80,20 +78,19 @@ class Checkpoints:
         try:
             yield
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
-            _hush_abandoned_tasks()
             raise UserError(
                 f"Could not save to {self._folder}, whose earlier checkpoints are intact. "
                 f"If the disk is full, free some space and run again. ({_cause(error)})"
             ) from error
 
 
-def restore(workdir: epath.Path, like: Any) -> tuple[tuple[Any, dict[str, Any]], int]:
-    """The newest sound state, in the shardings of `like`, with the progress saved beside it; and its step."""
+def restore(workdir: epath.Path, like: State) -> tuple[tuple[State, dict[str, Any]], int]:
+    """The newest sound state, in the shardings of `like`, with the tally saved beside it; and its step."""
 
-    def read(folder: epath.Path) -> tuple[Any, dict[str, Any]]:
-        state, ema = _arrays(folder, "state", like._replace(ema=None)), _arrays(folder, "ema", like.ema)
-        progress = _on_every_host(lambda: _verified_json(folder, "progress"))
-        return state._replace(ema=ema), progress
+    def read(folder: epath.Path) -> tuple[State, dict[str, Any]]:
+        state, ema = _arrays(folder, "state", like._replace(ema=NO_EMA)), _arrays(folder, "ema", like.ema)
+        tally = _on_every_host(lambda: _verified_json(folder, "progress"))
+        return state._replace(ema=ema), tally
 
     return _newest_sound(workdir, read)
 
@@ -123,8 +120,8 @@ def _newest_sound(workdir: epath.Path, read: Callable[[epath.Path], T]) -> tuple
     raise UserError(f"{faults[0]} No other is sound. Undo any edit of config.json, restore a copy, or start anew.")
 
 
-def _arrays(folder: epath.Path, item: str, like: Any) -> Any:
-    def read() -> Any:
+def _arrays(folder: epath.Path, item: str, like: T) -> T:
+    def read() -> T:
         with contextlib.closing(ocp.StandardCheckpointHandler()) as handler:  # a Checkpointer would wait for all hosts
             return jax.block_until_ready(handler.restore(folder / item, args=ocp.args.StandardRestore(like)))
 
@@ -140,7 +137,7 @@ def _verified_json(folder: epath.Path, item: str) -> dict[str, Any]:
     return value
 
 
-def _verify(folder: epath.Path, item: str, found: Any) -> None:
+def _verify(folder: epath.Path, item: str, found: object) -> None:
     if (folder / "checksums").exists():  # the first releases kept none
         stored = parse_object((folder / "checksums" / "metadata").read_bytes())
         if (stored[item], str(stored["step"])) != (found, folder.name):
@@ -154,26 +151,11 @@ def _on_every_host(read: Callable[[], T]) -> T:
     except Exception as error:  # damage shows as nearly any kind, from Orbax, TensorStore or a parser
         if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
             raise
-        _hush_abandoned_tasks()
         on_all_hosts(False)
         raise _Damaged(_cause(error)) from error
     if not on_all_hosts(True):
         raise _Damaged("another host cannot read it")
     return contents
-
-
-@functools.cache
-def _hush_abandoned_tasks() -> None:
-    """When one array fails, Orbax drops its tasks for the others, and each would later print a traceback."""
-    report = sys.unraisablehook
-
-    def report_others(unraisable: Any) -> None:
-        files = [frame.filename for frame in traceback.extract_tb(unraisable.exc_traceback)]
-        if not any("/orbax/" in file or "/asyncio/" in file for file in files):
-            report(unraisable)
-
-    sys.unraisablehook = report_others
-    getLogger("asyncio").disabled = True
 
 
 def _cause(error: BaseException) -> str:

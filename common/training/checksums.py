@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 @jax.jit
 def _checksum(x: jax.Array) -> jax.Array:
-    bits = jax.lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}").astype(jnp.uint32)
+    bits = x.view(f"uint{8 * x.dtype.itemsize}").astype(jnp.uint32)
     place = jnp.uint32(0)
     for axis, side in enumerate(x.shape):
         place = place * side + jax.lax.broadcasted_iota(jnp.uint32, x.shape, axis)

@@ -1,13 +1,13 @@
 """Optimisers, learning-rate schedules and the EMA's warm-up."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import jax.numpy as jnp
 import optax
 from jax import Array
 from ml_collections import ConfigDict
 
-from common.choices import choose
+from common.choices import Table, choose
 from common.training.muon import scale_by_muon
 
 
@@ -19,23 +19,17 @@ def radam(b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> optax.Gradie
     return optax.radam(1.0, b1, b2, eps)
 
 
-def muon(momentum: float = 0.95, decay: float = 0.01) -> optax.GradientTransformation:
-    """Muon for the hidden matrices and AdamW for the rest, with updates of the same size so that one rate serves."""
+def muon(momentum: float = 0.95, decay: float = 0.01, *, hidden_names: Collection[str]) -> optax.GradientTransformation:
+    """Muon for the hidden matrices and AdamW for the rest, with updates of one size so that one rate serves."""
     # The identity keeps the places of the states in a checkpoint.
     hidden = optax.chain(scale_by_muon(momentum), optax.identity(), optax.add_decayed_weights(decay), optax.scale(-1))
     return optax.partition(
         {"muon": hidden, "adam": optax.nadamw(1.0, b2=0.95, weight_decay=decay)},
-        lambda params: {name: "muon" if _is_hidden(name) else "adam" for name in params},
+        lambda params: {name: "muon" if name in hidden_names else "adam" for name in params},
     )
 
 
-def _is_hidden(name: str) -> bool:
-    """Matrices that act on tokens or pixels. Those of the conditioning see one vector a row, and gain nothing."""
-    conditioning = ("stem", "head", "time", "interval", "modulation", "positions")
-    return name.endswith("kernel") and not any(part.startswith(conditioning) for part in name.split("."))
-
-
-OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {"adamw": adamw, "radam": radam, "muon": muon}
+OPTIMIZERS = Table[optax.GradientTransformation]({"adamw": adamw, "radam": radam, "muon": muon})
 
 Schedule = Callable[[Array, int], Array]  # (step, all steps) → a factor on the learning rate
 
@@ -49,7 +43,7 @@ def linear(warmup: int = 100, hold: float = 0.3) -> Schedule:
     return lambda step, steps: constant(warmup)(step, steps) * jnp.minimum(1, (1 - step / steps) / (1 - hold))
 
 
-SCHEDULES: dict[str, Callable[..., Schedule]] = {"constant": constant, "linear": linear}
+SCHEDULES = Table[Schedule]({"constant": constant, "linear": linear})
 
 
 def learning_rate(config: ConfigDict) -> Callable[[Array], Array]:

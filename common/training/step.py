@@ -1,6 +1,5 @@
 """The training state and the one step that updates it."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,38 +9,36 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 from jax.sharding import PartitionSpec as P
-from ml_collections import ConfigDict
+from jax.stages import Compiled, Wrapped
 
-from common.arrays import row_keys
+from common.arrays import Keys, Params, Scalar, Tree, row_keys
 from common.choices import choose
 from common.data import Batch
 from common.devices.parallel import LAYOUTS, PmapLayout, bytes_per_device, put, require_fits
 from common.errors import require
 from common.networks.backend import allocator
 from common.networks.backend.compiler import updated_if
-from common.networks.blueprint import Params
-from common.pipeline import Context, Pipeline
+from common.pipeline import Context, Loaded, Pipeline
 from common.training.optimizers import OPTIMIZERS, ema_decay, learning_rate
+
+Metrics = dict[str, Scalar]
 
 
 class State(NamedTuple):
-    step: Array
-    params: Params
-    optimizer: Any
+    step: Scalar
+    params: Params  # with the network's other state, which is never updated
+    optimizer: optax.OptState
     ema: Params
 
 
-@dataclasses.dataclass
 class Trainer:
     """Making one checks the config and compiles nothing."""
 
-    config: ConfigDict
-    pipeline: Pipeline
-
-    def __post_init__(self) -> None:
-        config = self.config
+    def __init__(self, pipeline: Pipeline):
+        self.pipeline, self.config, config = pipeline, pipeline.run.config, pipeline.run.config
         self.layout = choose(LAYOUTS, config.parallel, "parallel")
-        self.optimizer = optax.with_extra_args_support(choose(OPTIMIZERS, config.optimizer, "optimizer"))
+        optimizer = choose(OPTIMIZERS, config.optimizer, "optimizer", hidden_names=pipeline.hidden_names())
+        self.optimizer = optax.with_extra_args_support(optimizer)
         self.learning_rate = learning_rate(config)
         self.row_multiple = self.layout.mesh.size * config.accumulate * self.pipeline.period
         require(
@@ -50,8 +47,8 @@ class Trainer:
             f" × accumulate {config.accumulate} × the objective's period {self.pipeline.period}."
             " Change --config.batch_size.",
         )
-        self._programs: dict[int, Any] = {}
-        self._executables: dict[Any, Any] = {}
+        self._programs: dict[int, Wrapped] = {}
+        self._executables: dict[tuple, Compiled] = {}
 
     @functools.cached_property
     def abstract_state(self) -> State:
@@ -73,14 +70,14 @@ class Trainer:
         key = jax.random.split(jax.random.key(self.config.seed))[0]
         return jax.jit(start, out_shardings=self.layout.shardings(self.abstract_state))(key, given)
 
-    def jitted(self, step: int) -> Any:
+    def jitted(self, step: int) -> Wrapped:
         """The function that takes a state that is at `step` one further."""
         since = max(milestone for milestone in (0, *self.pipeline.milestones) if milestone <= step)
         if since not in self._programs:
             self._programs[since] = self.layout.compile(functools.partial(self._step, since), self.abstract_state)
         return self._programs[since]
 
-    def executable(self, step: int, state: State, frozen: Any, batch: Batch) -> Any:
+    def executable(self, step: int, state: State, frozen: Loaded, batch: Batch) -> Compiled:
         """The same, compiled for batches of this shape."""
         key = self.jitted(step), *(value.shape for value in batch.values())
         if key not in self._executables:
@@ -90,26 +87,29 @@ class Trainer:
             self._executables[key] = executable
         return self._executables[key]
 
-    def step(self, step: int, state: State, frozen: Any, batch: Batch) -> tuple[State, dict[str, Array]]:
+    def step(self, step: int, state: State, frozen: Loaded, batch: Batch) -> tuple[State, Metrics]:
         """`step` is `state.step`, which the host would have to wait for."""
         executable = self.executable(step, state, frozen, batch)
         # Only pmap's own wrapper joins the hosts' rows.
         return (self.jitted(step) if isinstance(self.layout, PmapLayout) else executable)(state, frozen, batch)
 
     def _start(self, params: Params) -> State:
-        return State(jnp.zeros((), jnp.int32), params, self.optimizer.init(params), params)
+        return State(jnp.zeros((), jnp.int32), params, self.optimizer.init(self._trainable(params)), params)
 
-    def _step(self, since: int, state: State, frozen: Any, batch: Batch) -> tuple[State, dict[str, Array]]:
+    def _trainable(self, by_name: dict[str, Tree]) -> dict[str, Tree]:
+        return {name: x for name, x in by_name.items() if name in self.pipeline.blueprint.trainable}
+
+    def _step(self, since: int, state: State, frozen: Loaded, batch: Batch) -> tuple[State, Metrics]:
         config, specs = self.config, self.layout.specs(state.params)
         gradients = self.layout.on_each_device(
             functools.partial(self._gradients, since, specs),
             in_specs=(P(), specs, specs, P(), self.layout.by_row.spec),
-            out_specs=(P(), specs, P()),
+            out_specs=(P(), self._trainable(specs), P()),
         )
         (loss, metrics), grads, norm = gradients(state.step, state.params, state.ema, frozen, batch)
         rate = self.learning_rate(state.step)
 
-        def update(kept: tuple[Params, Any, Params]) -> tuple[Params, Any, Params]:
+        def update(kept: tuple[Params, optax.OptState, Params]) -> tuple[Params, optax.OptState, Params]:
             params, optimizer, ema = kept
             clipped = optax.tree.scale(jnp.minimum(1, config.clip_norm / norm) if config.clip_norm else 1, grads)
             updates, optimizer = self.optimizer.update(clipped, optimizer, params, dtype=jnp.dtype(config.precision))
@@ -117,22 +117,27 @@ class Trainer:
             return params, optimizer, optax.incremental_update(params, ema, 1 - ema_decay(state.step, config.ema))
 
         finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-        kept = updated_if(finite, update, state[1:])
-        return State(state.step + 1, *kept), metrics | {"gradient_norm": norm, "learning_rate": rate, "finite": finite}
+        trained = self._trainable(state.params), state.optimizer, self._trainable(state.ema)
+        params, optimizer, ema = updated_if(finite, update, trained)
+        state = State(state.step + 1, state.params | params, optimizer, state.ema | ema)
+        return state, metrics | {"gradient_norm": norm, "learning_rate": rate, "finite": finite}
 
     def _gradients(
-        self, since: int, specs: dict[str, P], step: Array, params: Params, ema: Params, frozen: Any, batch: Batch
-    ) -> Any:
+        self, since: int, specs: dict[str, P], step: Array, params: Params, ema: Params, frozen: Loaded, batch: Batch
+    ) -> tuple[tuple[Scalar, Metrics], Params, Scalar]:
         """On one device, from its shards and rows: the mean (loss, metrics), its shards of the gradient, their norm."""
         layout, accumulate = self.layout, self.config.accumulate
         key = jax.random.fold_in(jax.random.split(jax.random.key(self.config.seed))[1], step)
         keys = row_keys(key, layout.row_indices(len(next(iter(batch.values())))))
         shards = [self.pipeline.blueprint.as_trained(weights) for weights in (params, ema)]
 
-        def gradients(rows: Batch, keys: Array) -> Any:
+        def gradients(rows: Batch, keys: Keys) -> tuple[tuple[Scalar, Metrics], Params]:
             weights, average = (layout.gathered(part, specs) for part in shards)
-            context = Context(step, average, frozen, since)
-            return jax.value_and_grad(self.pipeline.loss, has_aux=True)(weights, rows, keys, context)
+
+            def loss(trained: Params) -> tuple[Scalar, Metrics]:
+                return self.pipeline.loss(weights | trained, rows, keys, Context(step, average, frozen, since))
+
+            return jax.value_and_grad(loss, has_aux=True)(self._trainable(weights))
 
         if accumulate == 1:
             scalars, grads = gradients(batch, keys)
@@ -140,22 +145,22 @@ class Trainer:
             # A microbatch is whole periods, so each row keeps its role.
             microbatches = jax.tree.map(lambda x: x.reshape(accumulate, -1, *x.shape[1:]), (batch, keys))
             scalars, grads = _mean_over_calls(jax.jit(gradients), microbatches)
-        grads = layout.mean(grads, specs)
+        grads = layout.mean(grads, self._trainable(specs))
         return layout.mean(scalars, jax.tree.map(lambda _: P(), scalars)), grads, layout.norm(grads, specs)
 
 
-def _mean_over_calls(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+def _mean_over_calls(function: Callable[..., Tree], arguments: tuple) -> Tree:
     """Of `function` along the arguments' first axis, summed in float32."""
     count = len(jax.tree.leaves(arguments)[0])
     shapes = jax.eval_shape(function, *jax.tree.map(lambda x: x[0], arguments))
 
-    def add(total: Any, given: tuple[Any, ...]) -> tuple[Any, None]:
+    def add(total: Tree, given: tuple) -> tuple[Tree, None]:
         return jax.tree.map(lambda a, b: a + b.astype(jnp.float32) / count, total, function(*given)), None
 
     return optax.tree.cast_like(jax.lax.scan(add, optax.tree.zeros_like(shapes, jnp.float32), arguments)[0], shapes)
 
 
-def peak_bytes(executable: Any) -> int:
+def peak_bytes(executable: Compiled) -> int:
     """What XLA plans to hold on one device while a compiled function runs."""
-    plan = executable.memory_analysis()
+    plan: Any = executable.memory_analysis()
     return plan.argument_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes + plan.temp_size_in_bytes

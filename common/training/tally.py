@@ -1,19 +1,20 @@
 """What the host remembers between log lines. It is saved with each checkpoint, so a resumed run logs the same."""
 
 import dataclasses
-from typing import Any
+
+from common.arrays import Scalar
 
 MOST_SKIPS_IN_A_ROW = 10
 
 
 @dataclasses.dataclass
-class Progress:
+class Tally:
     totals: dict[str, float] = dataclasses.field(default_factory=dict)
     steps: int = 0  # in `totals`
     skipped: int = 0
     skipped_in_a_row: int = 0
 
-    def add(self, metrics: dict[str, Any]) -> None:
+    def add(self, metrics: dict[str, Scalar]) -> None:
         if not metrics.pop("finite"):
             self.skipped += 1
             self.skipped_in_a_row += 1

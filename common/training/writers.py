@@ -1,27 +1,20 @@
 """CLU metric writers: the log, TensorBoard and metrics.jsonl."""
 
 import concurrent.futures
-import sys
 import tempfile
 import time
-import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 import tensorboardX
 from etils import epath
 
 from common.log import log
 from common.storage.files import is_remote, write_atomically
 from common.storage.jsonl import append_line, encoded, read_lines
-
-# This is the one module through which CLU imports TensorFlow. `TensorBoardWriter` does its job.
-_stand_in = types.ModuleType("clu.metric_writers.summary_writer")
-_stand_in.SummaryWriter = None  # type: ignore[attr-defined]
-sys.modules.setdefault(_stand_in.__name__, _stand_in)
-
-from clu import metric_writers  # noqa: E402
+from common.training.clu_alone import metric_writers
 
 LINES_EVERY, EVENTS_EVERY = 10, 300  # seconds between uploads to a bucket
 
@@ -37,8 +30,8 @@ class _Writer(metric_writers.MetricWriter):
 
 
 class LogWriter(_Writer):
-    def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
-        metric_writers.LoggingWriter().write_scalars(step, {name: f"{value:.4g}" for name, value in scalars.items()})
+    def write_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
+        log.info("[%d] %s", step, ", ".join(f"{name}={value:.4g}" for name, value in sorted(scalars.items())))
 
 
 class TensorBoardWriter(_Writer):
@@ -49,11 +42,11 @@ class TensorBoardWriter(_Writer):
         self._spool = tempfile.TemporaryDirectory() if is_remote(folder) else None
         self._events = self._open(purge_step=start_step + 1)
 
-    def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
+    def write_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
         for name, value in scalars.items():
             self._events.add_scalar(name, value, step)
 
-    def write_images(self, step: int, images: Mapping[str, Any]) -> None:
+    def write_images(self, step: int, images: Mapping[str, np.ndarray]) -> None:
         for name, image in images.items():
             self._events.add_image(name, image, step, dataformats="HWC")
 
@@ -71,7 +64,7 @@ class TensorBoardWriter(_Writer):
             write_atomically(self._folder / file.name, file.read_bytes())
             file.unlink()
 
-    def _open(self, **options: Any) -> tensorboardX.SummaryWriter:
+    def _open(self, **options: object) -> tensorboardX.SummaryWriter:
         self._sent += 1
         folder = self._spool.name if self._spool else str(self._folder)
         return tensorboardX.SummaryWriter(folder, filename_suffix=f".{self._sent:06d}", **options)
@@ -84,7 +77,7 @@ class JsonLinesWriter(_Writer):
         self._path, self._lines = path, [line for line in read_lines(path, step=int) if line["step"] <= start_step]
         self._rewrite()
 
-    def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
+    def write_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
         again = self._lines and self._lines[-1]["step"] == step  # each step has one line
         self._lines.append({**(self._lines.pop() if again else {"step": step}), **scalars})
         if is_remote(self._path):
@@ -111,10 +104,10 @@ class Uploading(_Writer):
         self._writer, self._seconds, self._due = writer, seconds, 0.0
         self._thread = concurrent.futures.ThreadPoolExecutor(1)
 
-    def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
+    def write_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
         self._later(self._writer.write_scalars, step, scalars)
 
-    def write_images(self, step: int, images: Mapping[str, Any]) -> None:
+    def write_images(self, step: int, images: Mapping[str, np.ndarray]) -> None:
         self._later(self._writer.write_images, step, images)
 
     def flush(self) -> None:
@@ -124,13 +117,13 @@ class Uploading(_Writer):
         self._thread.submit(self._writer.close).result()
         self._thread.shutdown()
 
-    def _later(self, write: Callable[..., None], *arguments: Any) -> None:
+    def _later(self, write: Callable[..., None], *arguments: object) -> None:
         self._thread.submit(self._attempt, write, *arguments)
         if time.monotonic() >= self._due:
             self._due = time.monotonic() + self._seconds
             self._thread.submit(self._attempt, self._writer.flush)
 
-    def _attempt(self, call: Callable[..., None], *arguments: Any) -> None:
+    def _attempt(self, call: Callable[..., None], *arguments: object) -> None:
         try:
             call(*arguments)
         except Exception as error:  # gcsfs has kinds of its own, and none is worth a run

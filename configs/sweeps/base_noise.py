@@ -3,8 +3,8 @@
 python main.py sweep --sweep=base_noise --config=configs/bridge_digits.py --workdir=runs/base_noise
 """
 
-from typing import Any
+from configs import base
 
 
-def get_sweep() -> dict[str, dict[str, Any]]:
+def get_sweep() -> base.Sweep:
     return {str(b): {"method": "sdb", "base_noise": b} for b in (0.0, 0.25, 0.5, 1.0)}

@@ -3,13 +3,11 @@
 python main.py sweep --sweep=derivative --config=configs/tim_digits.py --workdir=runs/derivative
 """
 
-from typing import Any
-
-from configs.base import PAPER_LOSS
+from configs import base
 
 
-def get_sweep() -> dict[str, dict[str, Any]]:
+def get_sweep() -> base.Sweep:
     epsilons = 0.0001, 0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05
-    return {"jvp": PAPER_LOSS | {"derivative": "jvp"}} | {
-        f"dde_{e}": PAPER_LOSS | {"derivative": f"dde(epsilon={e})"} for e in epsilons
+    return {"jvp": base.PAPER_LOSS | {"derivative": "jvp"}} | {
+        f"dde_{e}": base.PAPER_LOSS | {"derivative": f"dde(epsilon={e})"} for e in epsilons
     }

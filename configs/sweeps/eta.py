@@ -3,8 +3,8 @@
 python main.py sweep --sweep=eta --config=configs/bridge_digits.py --workdir=runs/eta
 """
 
-from typing import Any
+from configs import base
 
 
-def get_sweep() -> dict[str, dict[str, Any]]:
+def get_sweep() -> base.Sweep:
     return {str(eta): {"method": "sdb", "sampler": f"sdb(eta={eta})"} for eta in (0.0, 0.3, 0.5, 0.8, 1.0, 1.5)}

@@ -3,8 +3,8 @@
 python main.py sweep --sweep=gamma_max --config=configs/bridge_digits.py --workdir=runs/gamma_max
 """
 
-from typing import Any
+from configs import base
 
 
-def get_sweep() -> dict[str, dict[str, Any]]:
+def get_sweep() -> base.Sweep:
     return {str(g): {"method": "sdb", "path": f"linear(gamma_max={g})"} for g in (0.025, 0.125, 0.25, 0.5, 1.0)}

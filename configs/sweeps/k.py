@@ -3,8 +3,8 @@
 python main.py sweep --sweep=k --config=configs/bridge_digits.py --workdir=runs/k
 """
 
-from typing import Any
+from configs import base
 
 
-def get_sweep() -> dict[str, dict[str, Any]]:
+def get_sweep() -> base.Sweep:
     return {str(k): {"method": "sdb", "path": f"linear(k={k})"} for k in (0.5, 1.0, 2.0)}

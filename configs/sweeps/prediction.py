@@ -3,8 +3,8 @@
 python main.py sweep --sweep=prediction --config=configs/bridge_digits.py --workdir=runs/prediction
 """
 
-from typing import Any
+from configs import base
 
 
-def get_sweep() -> dict[str, dict[str, Any]]:
+def get_sweep() -> base.Sweep:
     return {name: {"method": "sdb", "prediction": name} for name in ("x0", "score")}

@@ -58,7 +58,7 @@ def test_a_workdir_has_what_the_docs_say(digits):
     diagnostics = "loss_r_eq_t loss_r_lt_t derivative_norm gradient_norm images_per_second data_wait_seconds"
     assert {"loss", "frechet/1_steps", *diagnostics.split()} <= lines[-1].keys()
     assert lines[0]["loss"] == pytest.approx((3 * lines[0]["loss_r_eq_t"] + lines[0]["loss_r_lt_t"]) / 4)
-    assert json.loads((digits / "config.json").read_text())["format_version"] == 1
+    assert json.loads((digits / "config.json").read_text())["format_version"] == 2
     assert {file.name for file in (digits / "samples").iterdir()} == {"00000002.png", "00000004.png", "latest.png"}
     assert any((digits / "tensorboard").glob("events.*")) and (digits / "quality.png").exists()
 
@@ -125,7 +125,7 @@ def test_an_export_samples_as_its_run(anystep, digits, tmp_path, monkeypatch):
 
 def test_a_future_format_is_refused(digits, tmp_path):
     stored = json.loads((digits / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(stored | {"format_version": 2}))
+    (tmp_path / "config.json").write_text(json.dumps(stored | {"format_version": 3}))
     with pytest.raises(UserError, match="format version 2.*Upgrade"):
         tim.load(tmp_path)
 
@@ -266,7 +266,7 @@ TRAIN, SAMPLE = "--config=tim_digits --workdir=NEW", "sample --workdir=RUN --out
     ("command", "words"),
     [
         (f"{TRAIN} --config.stepz=3", "Did you mean 'steps'"),
-        (f"{TRAIN} --config.steps=many", "steps takes a value like"),
+        (f"{TRAIN} --config.steps=many", "steps must be positive and whole, not 'many'"),
         (f"{TRAIN} --config.steps=0", "must be positive"),
         (f"{TRAIN} --steps=3", "--config.steps"),
         (f"{TRAIN} --config.transport=edn", "option_6"),

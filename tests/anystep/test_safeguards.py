@@ -220,10 +220,10 @@ def test_one_picture_and_an_archive_in_capitals(here, said):
     [
         (lambda x: x["config"].pop("network"), "config.network is missing"),
         (lambda x: x["config"]["data"].update(flop=1), "config.data.flop is an unknown key"),
-        (lambda x: x["config"].update(steps="many"), "config.steps has the wrong type"),
+        (lambda x: x["config"].update(steps="many"), "config.steps must be positive and whole"),
         (lambda x: x["config"].update(pipeline=[]), "config.pipeline"),
         (lambda x: x["config"].update(network="dit(16, 1000000, 2)"), "depth is past the limit"),
-        (lambda x: x["data"].update(height=None), "data.height has the wrong type"),
+        (lambda x: x["data"].update(height=None), "data.height is missing or unknown, or has the wrong type"),
         (lambda x: x["data"].update(height=10**9), "limit"),
         (lambda x: x.pop("data"), "data is missing"),
         (lambda x: x.update(config=json.loads("[" * 500 + "]" * 500)), "nested too deeply"),

@@ -110,9 +110,9 @@ def test_corners_are_finite_under_both_derivatives(transport):
     def loss(weight, epsilon):
         method = Method(transport, Objective(), Derivative(epsilon), WEIGHTINGS["sqrt"]("odds"))
         network = as_transition(
-            lambda x, t, r, _: weight * jnp.tanh(x) + per_row(jnp.sin(t) * (t - r), x), transport, direct()
+            lambda x, t, r, _: (weight * jnp.tanh(x) + per_row(jnp.sin(t) * (t - r), x), None), transport, direct()
         )
-        return loss_on_rows(method, network, rows)[:2]
+        return loss_on_rows(method, network, rows, has_extras=True)[:2]
 
     results = jax.jit(lambda: [jax.value_and_grad(loss, has_aux=True)(0.7, e) for e in (None, 0.005)])()
     assert np.isfinite(jax.tree.leaves(results)).all()
@@ -287,7 +287,7 @@ def test_guidance_includes_the_ends_of_its_interval(t, expected):
 @every_transport
 def test_an_image_output_is_where_the_jump_to_zero_lands(transport, float64):
     x_t, picture, t, r, _ = interior_rows(transport)
-    f, low = as_transition(lambda *_: picture, transport, image())(x_t, t, r, None), transport.clock.low
+    f, low = as_transition(lambda *_: (picture, None), transport, image())(x_t, t, r, None)[0], transport.clock.low
     np.testing.assert_allclose(transport.jump(x_t, f, t, low) / transport.at(low).alpha, picture, atol=1e-8)
 
 

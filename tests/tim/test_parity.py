@@ -1,6 +1,7 @@
 """Against the official code's outputs."""
 
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +13,9 @@ import tim
 from common.networks import dit
 from common.networks.backend import compiler
 from common.networks.blueprint import Blueprint
+from common.networks.protocol import Condition, Task
 from tests import reference
-from tim import convert, samplers
+from tim import convert, repa, samplers
 from tim.derivatives import Derivative, Rows, finite_difference, push_forward
 from tim.losses import Method, cosine_distance, loss_on_rows, transition_target
 from tim.objectives import Objective
@@ -22,14 +24,25 @@ from tim.weightings import WEIGHTINGS
 
 OT_FM = TRANSPORTS["ot_fm"]()
 OFFICIAL = reference.arrays("tim_class_tiny")
-ROWS = Rows(*(jnp.asarray(OFFICIAL[name]) for name in ("x", "noise", "loss_t", "loss_r", "labels")))
+ROWS = Rows(
+    *(jnp.asarray(OFFICIAL[name]) for name in ("x", "noise", "loss_t", "loss_r")), Condition(OFFICIAL["labels"])
+)
 
 
 def tiny(name="tim_class_tiny", dtype=jnp.float32, patch=2, **options):
-    size, alignment = dit.Size(64, 3, 4, patch, rank=24, official_rope=True), dit.Alignment(2, 32, 12)
-    options = options or {"classes": 10}
-    blueprint = Blueprint(lambda rngs: dit.DiT(size, 4, 4, alignment=alignment, dtype=dtype, rngs=rngs, **options))
+    def build(rngs):
+        task = Task(4, 4, feature_layer=2, dtype=dtype, **options or {"classes": 10})
+        network = dit.DiT(64, 3, 4, patch, rank=24, official_rope=True, task=task, rngs=rngs)
+        repa.add_projector(network, 32, types.SimpleNamespace(width=12), dtype, rngs)
+        return network
+
+    blueprint = Blueprint(build)
     return blueprint.bind(jax.device_put(convert.convert(blueprint, reference.tensors(name))))
+
+
+def with_projection(network, *inputs):
+    out, features = network.with_features(*inputs)
+    return out, repa.project(network, features)
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +55,7 @@ def close(ours, official, tolerance=1e-4):
 
 
 def jvp(network):
-    return compiler.jit(lambda: push_forward(network.with_projection, OT_FM, ROWS))()[1]
+    return compiler.jit(lambda: push_forward(network.with_features, OT_FM, ROWS))()[1]
 
 
 def dde(network):
@@ -50,7 +63,9 @@ def dde(network):
 
 
 def test_network(network, backend):
-    out, projected = compiler.jit(network.with_projection)(*(OFFICIAL[name] for name in ("x", "t", "r", "cond")))
+    out, projected = compiler.jit(with_projection)(
+        network, *(OFFICIAL[name] for name in "xtr"), Condition(OFFICIAL["cond"])
+    )
     close(out, OFFICIAL["out"])
     close(projected, OFFICIAL["projected"])
 
@@ -58,12 +73,15 @@ def test_network(network, backend):
 def test_text_network(backend):
     official, network = reference.arrays("tim_text_tiny"), tiny("tim_text_tiny", patch=1, text_width=20)
     inputs = official["x"], official["t"], official["r"]
-    out, projected = compiler.jit(network.with_projection)(*inputs, dit.Text(official["cond"]))
+    out, projected = compiler.jit(with_projection)(network, *inputs, Condition(None, official["cond"]))
     close(out, official["out"])
     close(projected, official["projected"])
 
     padded = np.concatenate([official["cond"], official["cond"][:, :2] + 3], 1)
-    close(compiler.jit(network.__call__)(*inputs, dit.Text(padded, np.tile(np.arange(7) < 5, (4, 1)))), official["out"])
+    close(
+        compiler.jit(network.__call__)(*inputs, Condition(None, padded, np.tile(np.arange(7) < 5, (4, 1)))),
+        official["out"],
+    )
 
 
 def test_derivatives(network, backend):
@@ -94,7 +112,7 @@ def test_whole_loss(network, backend, power):
 def test_samples(network, backend):
     @jax.jit
     def sample(steps, scale):
-        f = samplers.guided(network, OT_FM.clock, ROWS.condition, jnp.full(4, 10), scale, (0, 0.6))
+        f = samplers.guided(network, OT_FM.clock, ROWS.condition, Condition(jnp.full(4, 10)), scale, (0, 0.6))
         return samplers.sample(
             samplers.deterministic(), OT_FM, f, ROWS.noise, jax.random.split(jax.random.key(0), 4), steps
         )
@@ -113,7 +131,7 @@ def test_bfloat16_keeps_the_derivatives(backend):
 
 def test_bfloat16_keeps_the_output_and_the_gradient(backend):
     official = reference.arrays("tim_text_tiny")
-    text = dit.Text(np.pad(official["cond"], ((0, 0), (3, 0), (0, 0))), np.tile(np.arange(8) >= 3, (4, 1)))
+    text = Condition(None, np.pad(official["cond"], ((0, 0), (3, 0), (0, 0))), np.tile(np.arange(8) >= 3, (4, 1)))
 
     def results(dtype):
         network = tiny("tim_text_tiny", dtype, patch=1, text_width=20)

@@ -9,45 +9,49 @@ from PIL import Image
 import tim
 from anystep.runs import read_config
 from common.data import DataSpec
+from common.networks.protocol import Condition
 from common.pipeline import Context
 from common.storage.workdir import Run
 from tests import runs
 from tim.derivatives import Rows
-from tim.parts import Parts
-from tim.pipeline import _model_guidance, build
+from tim.pipeline import TimPipeline
 
 T5 = "transformers('google-t5/t5-small', length=8)"
 
 
-def parts_and_weights(**fields):
+def pipeline_and_weights(**fields):
     config = read_config("tim_digits", {"network": runs.DIT} | fields)
-    parts, random = Parts(Run(config, DataSpec(8, 8, 1, ("a", "b")))), np.random.default_rng(0)
-    return parts, {
-        name: 0.2 * random.standard_normal(x.shape, np.float32) for name, x in parts.blueprint.shapes.items()
+    pipeline, random = TimPipeline(Run(config, DataSpec(8, 8, 1, ("a", "b")))), np.random.default_rng(0)
+    return pipeline, {
+        name: 0.2 * random.standard_normal(x.shape, np.float32) for name, x in pipeline.blueprint.shapes.items()
     }
 
 
 def test_latents_are_not_bounded():
     x, t = jnp.zeros((1, 4)), jnp.ones(1)
     for autoencoder, landing in ("none", 1.05), ("sd_vae", 1000):
-        parts = parts_and_weights(autoencoder=autoencoder)[0]
-        np.testing.assert_allclose(-parts.output(parts.method.transport, x + 1000, x, t), landing, rtol=1e-5)
+        pipeline = pipeline_and_weights(autoencoder=autoencoder)[0]
+        np.testing.assert_allclose(-pipeline.output(pipeline.method.transport, x + 1000, x, t), landing, rtol=1e-5)
 
 
 @pytest.mark.parametrize("positions", [False, True])
 def test_only_positions_tell_the_tokens_of_a_blank_image_apart(positions):
-    parts, weights = parts_and_weights(network=f"dit(width=16, depth=1, heads=2, patch=4, positions={positions})")
-    f = jax.jit(lambda weights, x: parts.network(weights)(x, jnp.ones(1), jnp.zeros(1), jnp.zeros(1, int)))
+    pipeline, weights = pipeline_and_weights(network=f"dit(width=16, depth=1, heads=2, patch=4, positions={positions})")
+    f = jax.jit(
+        lambda weights, x: pipeline.transition(weights)(x, jnp.ones(1), jnp.zeros(1), Condition(jnp.zeros(1, int)))
+    )
     output = f(weights, jnp.zeros((1, 8, 12, 1)))
     assert np.allclose(output[0, :4, :4], output[0, 4:, 8:], atol=1e-5) != positions
 
 
 def test_model_guidance_is_eq_49():
-    parts, ema = parts_and_weights(model_guidance="ema(scale=1.75, start=5)")
-    t, labels, null = jnp.array([0.2, 0.5, 0.9]), jnp.array([0, 1, 1]), jnp.full(3, 2)
+    pipeline, ema = pipeline_and_weights(model_guidance="ema(scale=1.75, start=5)")
+    t, labels, null = jnp.array([0.2, 0.5, 0.9]), Condition(jnp.array([0, 1, 1])), Condition(jnp.full(3, 2))
     rows = Rows(*jax.random.normal(jax.random.key(0), (2, 3, 8, 8, 1)), t, t / 2, labels)
-    guidance = jax.jit(lambda ema: _model_guidance(parts, Context(5, ema, {}), null, rows))(ema)
-    f = jax.jit(lambda ema, labels: parts.network(ema)((rows.x + rows.noise) / 2, t, t, labels))
+    guidance = jax.jit(
+        lambda ema: pipeline.model_guidance.shift(pipeline.method.transport, pipeline.transition(ema), null, rows)
+    )(ema)
+    f = jax.jit(lambda ema, labels: pipeline.transition(ema)((rows.x + rows.noise) / 2, t, t, labels))
     assert not guidance[::2].any()
     np.testing.assert_allclose(guidance[1], 0.75 * (f(ema, labels) - f(ema, null))[1], atol=1e-5)
 
@@ -62,9 +66,9 @@ def test_model_guidance_begins_at_its_step(anystep, tmp_path):
 
 @pytest.mark.parametrize(("share", "trained"), [(0.0, [True, False, False]), (0.5, [True, False, True])])
 def test_dropped_labels_train_the_last_embedding(share, trained):
-    parts, params = parts_and_weights(condition_dropout=share, objective="diffusion")
+    pipeline, params = pipeline_and_weights(condition_dropout=share, objective="diffusion")
     batch = {"image": np.zeros((16, 8, 8, 1), np.uint8), "label": np.zeros(16, np.int32)}
-    keys, loss = jax.random.split(jax.random.key(0), 16), build(parts.run).loss
+    keys, loss = jax.random.split(jax.random.key(0), 16), pipeline.loss
 
     def of_table(table):
         return loss(params | {"labels.embedding": table}, batch, keys, Context(0, params, {}))[0]

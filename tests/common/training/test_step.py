@@ -11,21 +11,38 @@ from optax.contrib import MuonDimensionNumbers
 from common.networks.blueprint import Blueprint
 from common.networks.layers import Linear
 from common.pipeline import Pipeline
-from common.training.optimizers import ema_decay, linear, muon
+from common.storage.workdir import Run
+from common.training.optimizers import OPTIMIZERS, ema_decay, linear, muon
 from common.training.step import Trainer
 from configs import base
 from tests.reference import error
 
 
-def regression(**fields):
+class Regression(Pipeline):
+    tables = own_loss = sampling = flow = None
     blueprint = Blueprint(lambda rngs: Linear(3, 1, rngs=rngs))
 
-    def loss(params, batch, keys, context):
-        value = ((blueprint.bind(params)(batch["x"]) - 1) ** 2).mean()
+    def hidden_names(self):
+        return frozenset()
+
+    def loss(self, params, batch, keys, context):
+        value = ((self.blueprint.bind(params)(batch["x"]) - 1) ** 2).mean()
         return value, {"loss": value}
 
-    trainer = Trainer(base.tim(optimizer="adamw", schedule="constant", **fields), Pipeline(blueprint, loss, None, 1))
+
+def regression(**fields):
+    trainer = Trainer(Regression(Run(base.tim(**{"optimizer": "adamw", "schedule": "constant"} | fields), None)))
     return trainer, trainer.initial_state()
+
+
+@pytest.mark.parametrize(("clip_norm", "kept"), [(0.0, 1.0), (100.0, 1.0), (0.5, 0.25)])
+def test_clipping_scales_the_gradient_down_to_its_norm(clip_norm, kept, monkeypatch):
+    """On zeros, only the bias has a gradient: −2."""
+    monkeypatch.setitem(OPTIMIZERS, "sgd", lambda: optax.sgd(1.0))
+    trainer, state = regression(optimizer="sgd", learning_rate=1.0, clip_norm=clip_norm)
+    state, metrics = trainer.step(0, state, {}, trainer.layout.put_batch({"x": np.zeros((4, 3), np.float32)}))
+    assert metrics["gradient_norm"] == pytest.approx(2)
+    assert state.params["bias"][0] == pytest.approx(2 * kept)
 
 
 def test_a_step_that_is_not_finite_changes_nothing_but_the_count(backend):
@@ -52,7 +69,7 @@ def test_the_linear_schedule():
 def test_muon_orthogonalises_hidden_matrices_alone():
     gradient = jax.random.normal(jax.random.key(0), (3, 3, 2, 4)) * jnp.array([1, 2, 4, 8])
     grads = {"down.0.conv.kernel": gradient, "stem.kernel": gradient}
-    optimizer = muon(decay=0.0)
+    optimizer = muon(decay=0.0, hidden_names={"down.0.conv.kernel"})
     updates, _ = jax.jit(optimizer.update)(grads, optimizer.init(grads), grads)
     singular = np.linalg.svd(updates["down.0.conv.kernel"].reshape(18, 4), compute_uv=False)
     assert singular.max() / singular.min() < 2
@@ -77,7 +94,7 @@ def test_stacked_muon_is_optaxs(dtype, tolerance, backend):
 
     with jax.default_matmul_precision("highest"):
         expected = jax.jit(lambda: last_update(theirs))()
-    for name, update in jax.jit(lambda: last_update(muon(), dtype=dtype))().items():
+    for name, update in jax.jit(lambda: last_update(muon(hidden_names=axes), dtype=dtype))().items():
         assert error(update, expected[name]) < tolerance, name
 
 

@@ -1,0 +1,106 @@
+"""The commands as Python calls. Any config field is a keyword: `steps=1000`, or `**{"data.flip": False}`.
+
+Each call leaves the process's settings as it found them. A mistake raises `UserError`, which is a `ValueError`.
+"""
+
+import os
+import signal
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from ml_collections import ConfigDict
+
+import common.plugins
+from anystep import runs
+from common.plugins import Plugins
+from common.runtime import own_settings
+
+if TYPE_CHECKING:
+    from bridge.model import Model as BridgeModel
+    from input_pipeline.sources.arrays import Data
+    from tim.model import Model as TimModel
+
+Path = str | os.PathLike[str]
+
+
+def train(
+    config: Path | ConfigDict | None,
+    workdir: Path,
+    data: "Data | Path | None" = None,
+    *,
+    class_names: Sequence[str] = (),
+    plugins: Plugins = (),
+    accept_changed_data: bool = False,
+    **fields: object,
+) -> "TimModel | BridgeModel":
+    """Trains or resumes, and returns the model. `config` is a name, a file or a config; None takes the workdir's.
+
+    `data` is a path, a dict of arrays, or any source with `len` and `[i]` whose examples are dicts, such as Grain's:
+
+        image      [N, H, W, C], uint8 or floats in [−1, 1]
+        label      [N], numbers from 0 or names
+        caption    N strings
+        source     [N, H, W, C'], for a bridge
+
+        model = anystep.train("tim_folder", "runs/mine", data={"image": images, "label": labels}, steps=1000)
+    """
+    with own_settings():
+        from anystep.commands import train
+        from input_pipeline.sources import arrays
+
+        common.plugins.load(plugins)
+        listing = None
+        if isinstance(data, str | os.PathLike):
+            fields["data.source"] = data
+        elif data is not None:
+            listing = arrays.listed(data, class_names)
+            fields = arrays.fields_for(listing) | fields
+        chosen = None if config is None else runs.read_config(config, fields)
+        status = train.run(chosen, fields, os.fspath(workdir), accept_changed_data, listing)
+    if status:  # the work is saved, and the signal is now the caller's
+        signal.raise_signal(status - 128)
+        raise KeyboardInterrupt
+    return load(workdir)
+
+
+def load(workdir: Path, plugins: Plugins = (), **fields: object) -> "TimModel | BridgeModel":
+    """The averaged weights of a workdir, an export or `hf://owner/name`, as a `tim.model.Model` or a bridge's.
+
+    images = anystep.load("runs/tim_digits", precision="float32").sample(labels=[1, 7], steps=1)
+    """
+    with own_settings():
+        return runs.open_model(os.fspath(workdir), fields, plugins)
+
+
+def evaluate(
+    workdir: Path,
+    steps: Sequence[int] | int | None = None,
+    count: int | None = None,
+    *,
+    reference: Path | None = None,
+    seed: int = 0,
+    plugins: Plugins = (),
+    **fields: object,
+) -> list[Mapping[str, object]]:
+    """The `evaluate` command's lines: for each number of steps, `frechet`, `kid` and the other scores.
+
+    anystep.evaluate("runs/tim_digits", steps=[1, 4], count=1000)[0]["frechet"]
+    """
+    asked = {"evaluate_steps": (steps,) if isinstance(steps, int) else steps, "evaluate_count": count}
+    with own_settings():
+        from anystep.commands import evaluate
+
+        common.plugins.load(plugins)
+        fields |= {field: value for field, value in asked.items() if value is not None}
+        return list(
+            evaluate.of_workdir(os.fspath(workdir), fields, os.fspath(reference) if reference else None, seed=seed)
+        )
+
+
+def export(workdir: Path, out: Path, plugins: Plugins = (), **fields: object) -> None:
+    """Writes the averaged weights as safetensors, with their config, to a new folder."""
+    with own_settings():
+        from anystep.commands import export
+
+        common.plugins.load(plugins)
+        export.run(os.fspath(workdir), fields, os.fspath(out))

@@ -1,0 +1,81 @@
+"""The rules for going on from stored weights: resuming a run, and fine-tuning from one."""
+
+import dataclasses
+import shlex
+from collections.abc import Collection, Iterable
+
+from etils import epath
+from ml_collections import ConfigDict
+
+from common.choices import parse_sum
+from common.config import fields_where, override
+from common.errors import UserError, require
+from common.log import log
+from common.storage.ownership import Output
+from common.storage.workdir import DATA_RECORD, WEIGHTS, Run, has_checkpoint, locate, read_run
+
+
+def check_folder(workdir: epath.Path) -> None:
+    """Refuses one that holds something else than a run."""
+    require(
+        not (workdir / WEIGHTS).exists(),
+        f"{workdir} holds weights alone. To train from them, use a new workdir and --config.init_from={workdir}.",
+    )
+    if not (workdir / "config.json").exists():
+        fix = "That is another program's, or has lost its config.json. Use a new workdir."
+        Output(
+            workdir, "train", ("checkpoints", "metrics.jsonl", "samples", "held_out.npz", DATA_RECORD), fix
+        ).require_new()
+    else:
+        read_run(workdir)
+
+
+def earlier_run(config: ConfigDict, workdir: epath.Path | None) -> Run | None:
+    """The run that is resumed, or else the one that is fine-tuned. Once a run has begun, its parent may be gone."""
+    if workdir and has_checkpoint(workdir):
+        return read_run(workdir)
+    return read_run(locate(config.init_from)) if config.init_from else None
+
+
+def inheriting(config: ConfigDict, given: Collection[str], workdir: epath.Path | None = None) -> ConfigDict:
+    """`config` with the fixed fields of the weights that it starts from, but for those `given` by flags."""
+    if not config.init_from or not (earlier := earlier_run(config, workdir)):
+        return config
+    parent = earlier.config
+    message = f"{config.init_from} is a {parent.pipeline} model. Use a config such as {parent.pipeline}_folder."
+    require(parent.pipeline == config.pipeline, message)
+    names = sorted(fields_where(config, lambda field: field.inherited) - set(given))
+    fields = {name: parent[name] for name in names if parent[name] != config[name]}
+    if fields:
+        log.info("Taking from %s: %s.", config.init_from, ", ".join(f"{k}={v}" for k, v in fields.items()))
+    return override(config, fields)
+
+
+def check_resumable(workdir: epath.Path, stored: Run, run: Run) -> None:
+    movable = {"data.source"} if (workdir / DATA_RECORD).exists() else set()  # the record knows it by its contents
+    if flags := _flags_to_match(stored, run, fields_where(run.config, lambda field: not field.resumable) - movable):
+        fix = "To resume it as it was, leave out --config=FILE and those flags. Or use a new workdir."
+        raise UserError(f"{workdir} was trained with {flags}. {fix}")
+    for field, value in dataclasses.asdict(stored.data).items():
+        message = f"The data's {field} has changed since {workdir} began. Restore the data, or use a new workdir."
+        require(getattr(run.data, field) == value, message)
+
+
+def check_inheritable(parent: Run, run: Run) -> None:
+    if flags := _flags_to_match(parent, run, fields_where(run.config, lambda field: field.inherited)):
+        raise UserError(f"The weights in {run.config.init_from} need {flags}. Leave out your own values for those.")
+
+
+def _flags_to_match(wanted: Run, given: Run, fields: Iterable[str]) -> str:
+    old, new = wanted.config, given.config
+    names = sorted(fields) if old.pipeline == new.pipeline else ["pipeline"]
+    changed = [name for name in names if _meaning(old[name]) != _meaning(new[name])]
+    return " ".join(f"--config.{name}={shlex.quote(str(old[name]))}" for name in changed)
+
+
+def _meaning(value: object) -> object:
+    """So that 1 is 1.0 in a choice, and a folder is the same with a slash."""
+    try:
+        return parse_sum(value.rstrip("/"), "") if isinstance(value, str) else value
+    except UserError:
+        return str(value).rstrip("/")

@@ -1,0 +1,114 @@
+"""Data that is given in Python: a dict of arrays, or any source with a length and examples by index."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from common.errors import UserError, at_most, require
+from common.log import log
+from configs import limits
+from input_pipeline.dataset import PIXELS
+from input_pipeline.sources.listing import Listing
+
+SOURCE = "given_in_python"  # what data.source then says
+KEYS = (*PIXELS, "label", "caption")
+FARTHEST = 1.5  # a float pixel may overshoot ±1 a little, as resizing makes it
+
+
+class Indexable(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+Data = Mapping[str, Indexable] | Indexable
+
+
+def absent() -> Listing:
+    fix = "To train on, call anystep.train with the same data. Otherwise give --reference or --sources."
+    raise UserError(f"This run's data was given in Python, and only its held-out split is in the workdir. {fix}")
+
+
+def listed(data: Data, class_names: Sequence[str] = ()) -> Listing:
+    """An example is a dict, an (image, label) pair or an image. Without `class_names`, every label is read now."""
+    require(isinstance(data, Mapping) or hasattr(data, "__len__"), "data must be a dict of arrays, or have a length.")
+    lengths = {len(column) for column in data.values()} if isinstance(data, Mapping) else {len(data)}
+    require(len(lengths) == 1 and all(lengths), f"The data must have one length, above 0, and has {sorted(lengths)}.")
+    count = lengths.pop()
+
+    def raw(index: int) -> dict[str, Any]:
+        found = {key: column[index] for key, column in data.items()} if isinstance(data, Mapping) else data[index]
+        found = dict(zip(("image", "label"), found, strict=False)) if isinstance(found, tuple) else found
+        found = found if isinstance(found, Mapping) else {"image": found}
+        require("image" in found, f"Example {index} of the data has {list(found)[:9]}. It needs image, of {KEYS}.")
+        if not index and (others := sorted(map(str, found.keys() - KEYS))):
+            unread.update(others)
+        return {key: found[key] for key in KEYS if key in found}
+
+    unread: set[str] = set()
+    first, names = raw(0), tuple(map(str, class_names))
+    require(not unread & {f"{key}s" for key in KEYS}, f"The data has {sorted(unread)}. Its keys are {KEYS}.")
+    if unread:
+        log.warning("Leaving out the data's %s. Only %s are read.", sorted(unread), KEYS)
+    if "label" in first and not names:
+        names = _class_names(data["label"] if isinstance(data, Mapping) else [raw(i)["label"] for i in range(count)])
+    numbers = {label: number for number, name in enumerate(names) for label in (number, name)}
+
+    def example(index: int) -> dict[str, Any]:
+        found = raw(int(index))
+        require(found.keys() == first.keys(), f"Example {index} has {list(found)}, and the first {list(first)}.")
+        for key in found.keys() & PIXELS:
+            found[key] = _checked(np.atleast_3d(np.asarray(found[key]))[None], key)[0]
+        if "label" in found:
+            label = _labels([found["label"]])[0]
+            require(label in numbers, f"The label of example {index}, {label!r}, is not among the class_names.")
+            found["label"] = np.int32(numbers[label])
+        return found | ({"caption": str(found["caption"])} if "caption" in found else {})
+
+    looked_at = [example(index)["image"] for index in np.unique(np.linspace(0, count - 1, 64, dtype=int))]
+    if looked_at[0].dtype != np.uint8 and min(image.min() for image in looked_at) >= 0:
+        log.warning("No pixel is negative, and black is −1. If these images are in [0, 1], pass 2 * images - 1.")
+    shapes = {image.shape[:2] for image in looked_at}
+    return Listing(
+        [f"{index:09d}" for index in range(count)],
+        example,
+        names if "label" in first else (),
+        paired="source" in first,
+        captioned="caption" in first,
+        shape=shapes.pop() if len(shapes) == 1 else None,
+    )
+
+
+def fields_for(listing: Listing) -> dict[str, object]:
+    """What the data settles, in place of a config's values for other data."""
+    fields: dict[str, object] = {"data.source": SOURCE, "data.layout": "", "data.channels": 0, "data.workers": 0}
+    fields |= {"data.image_size": listing.shape} if listing.shape else {}
+    return fields | ({"data.degrade": "auto"} if listing.paired else {})
+
+
+def _labels(column: ArrayLike | Indexable) -> list[Any]:
+    labels = np.asarray(column)
+    require(labels.size == len(labels), f"A label is one number or name, not of shape {labels.shape[1:]}.")
+    return labels.ravel().tolist()
+
+
+def _class_names(column: Indexable) -> tuple[str, ...]:
+    labels = set(_labels(column))
+    if all(isinstance(label, str) for label in labels):
+        return tuple(sorted(labels))
+    whole = all(isinstance(label, int | float) and label >= 0 and label % 1 == 0 for label in labels)
+    require(whole, "Labels must be whole numbers from 0, or all names.")
+    at_most(limits.CLASSES, "The largest label", max(labels))
+    return tuple(map(str, range(int(max(labels)) + 1)))
+
+
+def _checked(images: np.ndarray, key: str) -> np.ndarray:
+    shaped = images.ndim == 4 and images.shape[-1] in (1, 3)
+    require(shaped, f"Each {key} must be [height, width, 1 or 3], not {images.shape[1:]}. Put the channels last.")
+    if images.dtype != np.uint8:
+        fits = images.dtype.kind == "f" and np.abs(images).max() <= FARTHEST
+        found = f"{images.dtype} from {images.min()} to {images.max()}"
+        require(fits, f"Each {key} must be uint8, or floats in [−1, 1], not {found}. Convert it.")
+    return images if images.dtype == np.uint8 else images.astype(np.float32)
