@@ -2,8 +2,11 @@
 
 import atexit
 import contextlib
+import itertools
 import os
 import signal
+import sys
+import types
 import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
 from fractions import Fraction
@@ -34,6 +37,16 @@ def _start_worker(worker: int, workers: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and is the trainer's to handle
 
 
+@contextlib.contextmanager
+def _without_main() -> Iterator[None]:
+    """Or each new process would run the caller's script again, and its training with it."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+
+
 def _in_parallel(read: Callable[[Any], T], jobs: Sequence[Any], dataset: Dataset, ahead: int = 0) -> Iterator[T]:
     """`read` of each job, in order. Threads keep at least `ahead` of them going."""
     workers, done = dataset.workers, 0
@@ -45,7 +58,9 @@ def _in_parallel(read: Callable[[Any], T], jobs: Sequence[Any], dataset: Dataset
         options = grain.MultiprocessingOptions(workers, per_worker_buffer_size=2)
         try:
             with contextlib.closing(iter(results.mp_prefetch(options, worker_init_fn=_start_worker))) as iterator:
-                for result in iterator:
+                with _without_main():
+                    first = list(itertools.islice(iterator, 1))  # which starts the workers
+                for result in itertools.chain(first, iterator):
                     done += 1
                     yield result
             return
@@ -153,14 +168,17 @@ def chunk(dataset: Dataset, indices: np.ndarray, size: Callable[[Shape], int]) -
     return chunks
 
 
+def evenly_spaced(dataset: Dataset, count: int | None) -> np.ndarray:
+    return np.linspace(0, len(dataset), min(count or len(dataset), len(dataset)), endpoint=False).astype(int)
+
+
 def ordered_batches(dataset: Dataset, batch_size: int, count: int | None = None) -> Iterator[Batch]:
     """All examples once, with their `name`, or `count` evenly spaced ones. The first would not do: names sort by class.
 
     A batch is short where it ends a shape or has lost a bad file.
     """
     report = bad_files.reporter()
-    chosen = np.linspace(0, len(dataset), min(count or len(dataset), len(dataset)), endpoint=False).astype(int)
-    for batch, bad in read_chunks(dataset, chunk(dataset, chosen, lambda shape: batch_size)):
+    for batch, bad in read_chunks(dataset, chunk(dataset, evenly_spaced(dataset, count), lambda shape: batch_size)):
         report(bad)
         if batch:
             yield batch

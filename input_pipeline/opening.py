@@ -4,12 +4,14 @@ import dataclasses
 import inspect
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
+from ml_collections import ConfigDict
 
-from common.choices import choose, parse
+from common.choices import Choice, Table, choose, parse
 from common.config import sides
 from common.data import DataSpec
 from common.errors import UserError, require, unknown
@@ -19,34 +21,34 @@ from input_pipeline.dataset import Dataset
 from input_pipeline.decoding import count_channels, decode_split
 from input_pipeline.degradations import DEGRADATIONS
 from input_pipeline.images import FITS, ImageFile, Shape
-from input_pipeline.sources import catalogue, folders, migration, pairing, pairs, suggestions
+from input_pipeline.sources import arrays, catalogue, folders, migration, pairing, pairs, suggestions
 from input_pipeline.sources.files import before_wildcards, expand, find_images
 from input_pipeline.sources.held_out import hold_out
 from input_pipeline.sources.listing import Listing, Parts
 from input_pipeline.sources.splits import split_by_folder
 
 SPLITS = ("train", "held_out")
-SOURCES: dict[str, Callable[..., Listing]] = {
-    "digits": catalogue.digits,
-    "fashion_mnist": catalogue.fashion_mnist,
-    "tfds": catalogue.tfds,
-    "pairs": pairs.pairs,
-    "side_by_side": pairs.side_by_side,
-    "columns": pairing.columns,
-}
+SOURCES = Table[Listing](
+    {
+        "digits": catalogue.digits,
+        "fashion_mnist": catalogue.fashion_mnist,
+        "tfds": catalogue.tfds,
+        "pairs": pairs.pairs,
+        "side_by_side": pairs.side_by_side,
+        "columns": pairing.columns,
+        arrays.SOURCE: arrays.absent,
+    }
+)
 BUILT_IN = ("digits", "fashion_mnist")
 _PATH_ARGUMENTS = ("folder", "data_dir", "sources", "targets")
 
 
-def bucket_shapes(data: Any) -> list[Shape]:
+def bucket_shapes(data: ConfigDict) -> list[Shape]:
     return sorted({sides(bucket, "Each of data.buckets") for bucket in data.buckets})
 
 
-def _check(data: Any) -> None:
+def _check(data: ConfigDict) -> None:
     require(data.source, "There is no data to read: set --config.data.source=PATH.")
-    require(data.channels in (0, 1, 3), f"data.channels must be 1, 3, or 0 to follow the data, not {data.channels}.")
-    require(0 <= data.held_out_share < 1, f"data.held_out_share must be from 0 to below 1, not {data.held_out_share}.")
-    require(data.workers >= -1, f"data.workers must be a count, or -1 to choose one, not {data.workers}.")
     if data.fit not in FITS:
         raise unknown("data.fit", data.fit, FITS)
     choose(DEGRADATIONS, data.degrade, "data.degrade")
@@ -54,6 +56,10 @@ def _check(data: Any) -> None:
 
 def is_prepared(source: str) -> bool:
     return (expand(source) / shards.MANIFEST).exists()
+
+
+def is_choice(source: str) -> bool:
+    return source.partition("(")[0] in SOURCES and not expand(source).exists()
 
 
 def _call(source: str) -> tuple[str, dict[str, Any]] | None:
@@ -84,43 +90,52 @@ def is_there(source: str) -> bool:
     return all(before_wildcards(path)[0].exists() for path in paths)
 
 
-def _has_old_rules(data: Any) -> bool:
-    return data.get("rules") == migration.RULES
+def _has_old_rules(data: ConfigDict) -> bool:
+    return data.rules == migration.RULES
 
 
-def _degrade(data: Any) -> str:
-    return parse(data.degrade, "data.degrade").name
-
-
-def _list(data: Any) -> Listing:
+def _list(data: ConfigDict) -> Listing:
     sources = SOURCES | migration.SOURCES if _has_old_rules(data) else SOURCES
     if expand(data.source).exists() and data.get("layout"):
         name, args, kwargs = parse(data.layout, "data.layout")
-        arguments = [repr(str(arg).replace("PATH", data.source)) for arg in args]
-        arguments += [f"{key}={value!r}" for key, value in kwargs.items()]
-        return choose(sources, f"{name}({', '.join(arguments)})", "data.layout")
+        args, kwargs = jax.tree.map(
+            lambda x: x.replace("PATH", data.source) if isinstance(x, str) else x, (args, kwargs)
+        )
+        return choose(sources, str(Choice(name, args, kwargs)), "data.layout")
     if expand(data.source).exists():
+        degrade = parse(data.degrade, "data.degrade").name
         if _has_old_rules(data):
-            return migration.folder(data.source, _degrade(data))
-        return folders.folder(data.source, _degrade(data), data.get("condition", "auto"), data.get("splits", "auto"))
+            return migration.folder(data.source, degrade)
+        return folders.folder(data.source, degrade, data.condition, data.splits)
     if data.source in SOURCES or re.fullmatch(r"\w+\(.*", data.source, re.DOTALL):
         return choose(sources, data.source, "data.source")
     hint = unknown("name", data.source, SOURCES) if data.source.isidentifier() else "Check the path."
     raise UserError(f"data.source {data.source} does not exist. {hint}")
 
 
-def list_splits(data: Any) -> tuple[Listing, Parts]:
+def list_splits(data: ConfigDict, listing: Listing | None = None) -> tuple[Listing, Parts]:
     """Of a source that is not prepared."""
-    listing = _list(data)
+    listing = listing or _list(data)
+    if listing.parts and listing.is_settled:
+        return listing, listing.parts
     if _has_old_rules(data):
         parts = migration.split(listing, data.held_out_share)
         require(parts.train, f"{data.source} has no training examples. Set data.source to the run's data.")
         return listing, parts
-    own = listing.parts or split_by_folder(listing.names, data.get("splits", "auto"), data.source)
+    own = listing.parts or split_by_folder(listing.names, data.splits, data.source)
     return listing, hold_out(listing, own, data.held_out_share)
 
 
-def open_originals(data: Any, split: str, check: bool = True) -> Dataset:
+def settled(data: ConfigDict, listing: Listing | None = None) -> Listing | None:
+    """A listing from which to open both splits, with no second look at the files. Prepared data needs none."""
+    _check(data)
+    if is_prepared(data.source):
+        return None
+    listing, parts = list_splits(data, listing)
+    return dataclasses.replace(listing, parts=parts, is_settled=True)
+
+
+def open_originals(data: ConfigDict, split: str, check: bool = True, listing: Listing | None = None) -> Dataset:
     """A split as it is stored, without the sources that data.degrade makes."""
     _check(data)
     shape = sides(data.image_size) if data.image_size else None
@@ -130,7 +145,7 @@ def open_originals(data: Any, split: str, check: bool = True) -> Dataset:
         wanted = {field: value for field, value in wanted.items() if value} | {"buckets": shapes}
         return dataclasses.replace(shards.open_shards(expand(data.source), split, wanted, flip), workers=data.workers)
 
-    listing, parts = list_splits(data)
+    listing, parts = list_splits(data, listing)
     if not (shape := shape or listing.shape):
         raise UserError(f"{data.source} has no size of its own. Set --config.data.image_size.")
     require(not (shapes and listing.arrays), f"The images of {data.source} have one shape. Set data.buckets to ().")
@@ -147,20 +162,21 @@ def open_originals(data: Any, split: str, check: bool = True) -> Dataset:
     return dataclasses.replace(dataset, flip=flip, workers=data.workers, settings=f"{data.fit} {shapes}", notes=notes)
 
 
-def _meant_outlines(dataset: Dataset, data: Any) -> bool:
+def _meant_outlines(dataset: Dataset, data: ConfigDict) -> bool:
     """As `auto` did for the runs and the prepared data of format 1."""
     prepared = shards.read_manifest(expand(data.source))["settings"] if dataset.storage == "shards" else {}
     return _has_old_rules(data) or parse(prepared.get("data.degrade", "none"), "data.degrade").name == "auto"
 
 
-def with_degradation(dataset: Dataset, data: Any) -> Dataset:
+def with_degradation(dataset: Dataset, data: ConfigDict) -> Dataset:
     degrade, spec = choose(DEGRADATIONS, data.degrade, "data.degrade"), dataset.spec
+    name = parse(data.degrade, "data.degrade").name
     if spec.source_channels:
         message = f"{data.source} has its own pairs, which data.degrade={data.degrade} would replace. Set it to auto."
-        require(_degrade(data) in ("none", "auto"), message)
+        require(name in ("none", "auto"), message)
     if spec.source_channels or degrade is None:
         return dataset
-    if _degrade(data) == "auto":
+    if name == "auto":
         message = f"{data.source} has no pairs. Give data that has, or add, {suggestions.DEGRADE}"
         require(_meant_outlines(dataset, data), message)
     is_identity = degrade is DEGRADATIONS["greyscale"]() and spec.channels == 1
@@ -173,11 +189,11 @@ def with_degradation(dataset: Dataset, data: Any) -> Dataset:
     return dataclasses.replace(dataset, spec=spec, degrade=degrade, settings=f"{dataset.settings} {data.degrade}")
 
 
-def open_dataset(data: Any, split: str = "train") -> Dataset:
-    """The `train` or `held_out` split of what config.data describes."""
+def open_dataset(data: ConfigDict, split: str = "train", listing: Listing | None = None) -> Dataset:
+    """The `train` or `held_out` split of what config.data describes, or of a `listing` in its place."""
     if split not in SPLITS:
         raise unknown("split", split, SPLITS)
-    return with_degradation(open_originals(data, split), data)
+    return with_degradation(open_originals(data, split, listing=listing), data)
 
 
 def read_sources(path: str, channels: int) -> Iterator[tuple[str, np.ndarray]]:

@@ -21,10 +21,11 @@ from common.errors import require
 from common.log import log
 from common.storage.files import open_atomically, write_atomically
 from common.storage.ownership import Output
-from input_pipeline import loader, opening, shards
+from input_pipeline import loader, opening, shards, summary
 from input_pipeline.dataset import FLIPPED, Dataset, unstack
 from input_pipeline.images import Shape
 from input_pipeline.sources.files import expand
+from input_pipeline.sources.listing import Listing
 
 Encode = Callable[[Batch], Batch]
 Decoded = tuple[Batch, dict[int, str]]  # the examples that could be read, and why each of the others could not
@@ -126,6 +127,7 @@ def prepare(
     encoders: Mapping[str, str] | None = None,
     keep_pixels: bool = True,
     devices: int = 1,
+    listing: Listing | None = None,
 ) -> dict[str, Any]:
     """Writes both splits of config.data to `out`, or what an earlier call left unwritten, and returns the report.
 
@@ -134,10 +136,11 @@ def prepare(
     Many hosts take turns at the shards.
     """
     out, is_first_host = expand(out), jax.process_index() == 0
-    datasets = {split: opening.open_originals(data, split, check=False) for split in opening.SPLITS}
+    listing = opening.settled(data, listing)
+    datasets = {split: opening.open_originals(data, split, check=False, listing=listing) for split in opening.SPLITS}
     train = datasets["train"]
     require(train.storage != "shards", f"{data.source} is prepared already. Set data.source to the original images.")
-    opening.with_degradation(train, data)  # refuses a data.degrade that does not suit these images
+    as_trained = opening.with_degradation(train, data)  # refuses a data.degrade that does not suit these images
     if data.fit == "random_crop":
         log.warning("Prepared data holds one crop of each image, so random_crop stores the centre.")
     plans = {split: _plan(dataset, split, devices) for split, dataset in datasets.items()}
@@ -157,6 +160,7 @@ def prepare(
         "shards": {split: list(plan) for split, plan in plans.items()},
     }
     _claim(out, manifest)
+    summary.announce(data.source, as_trained, datasets["held_out"])
 
     for split, dataset in datasets.items():
         to_store = functools.partial(_encoded, encode=encode, flip=dataset.flip, keep_pixels=keep_pixels)

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 from tqdm import tqdm
 
+from common.devices.parallel import describe_devices
+from common.log import log
 from input_pipeline import images, loader
 from input_pipeline.dataset import PIXELS, Dataset
 from input_pipeline.images import BadFile, ImageFile, Shape
@@ -101,12 +103,12 @@ def describe_size(dataset: Dataset) -> str:
     return f"{size} with {spec.channels} channel{'s' * (spec.channels > 1)}"
 
 
-def in_brief(source: str, train: Dataset, held_out: Dataset) -> list[str]:
-    """One line, and one more if there are notes."""
+def announce(source: str, train: Dataset, held_out: Dataset) -> None:
+    """A line of counts, one of notes if there are any, and the devices."""
     counts = f"{len(train):,} training and {len(held_out):,} held-out images"
-    first = f"{source}: {counts}, read as {describe_size(train)}, {describe_conditions(train)}."
-    return [first, " ".join(train.notes)] if train.notes else [first]
-
-
-def warnings_at_a_glance(train: Dataset) -> list[str]:
-    return blank_warnings(take_census(train, GLANCED_AT), MOST_BLANK)
+    log.info("%s: %s, read as %s, %s.", source, counts, describe_size(train), describe_conditions(train))
+    if train.notes:
+        log.info("%s", " ".join(train.notes))
+    for warning in blank_warnings(take_census(train, GLANCED_AT), MOST_BLANK):
+        log.warning("%s", warning)
+    log.info("Running on %s.", describe_devices())

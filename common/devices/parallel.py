@@ -13,16 +13,18 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from common.arrays import Params, PerRow, Scalar, Tree
+from common.choices import Table
 from common.devices import topology
-from common.errors import require
+from common.errors import UserError
 from common.networks.backend import compiler
 
 Specs = P | tuple["Specs", ...] | dict[str, P]  # how each argument or result is split
 
 AXES = ("data", "fsdp")
-OUT_OF_MEMORY = (
-    "Raise --config.accumulate, set --config.remat=True, shard with --config.parallel='mesh(fsdp=N)', "
-    "or choose a smaller --config.network."
+ON_A_CPU = (
+    "With tim_folder or bridge_folder, this trains on two cores in about half an hour, in a new workdir: "
+    "--config.network='dit_tiny(heads=2, patch=4, positions=True)' --config.data.image_size=32 "
+    "--config.batch_size=32 --config.learning_rate=3e-3 --config.steps=10000"
 )
 
 
@@ -153,7 +155,7 @@ def mesh(fsdp: int = 1) -> Layout:
     return Layout(_mesh(fsdp))
 
 
-LAYOUTS: dict[str, Callable[..., Layout]] = {"mesh": mesh, "pmap": lambda: PmapLayout(_mesh(1))}
+LAYOUTS = Table[Layout]({"mesh": mesh, "pmap": lambda: PmapLayout(_mesh(1))})
 
 
 def put(tree: object, sharding: object) -> Any:
@@ -170,8 +172,22 @@ def bytes_per_device(tree: object, shardings: object) -> int:
     return sum(int(np.prod(sharding.shard_shape(x.shape))) * x.dtype.itemsize for x, sharding in pairs)
 
 
+def describe_devices() -> str:
+    if jax.default_backend() == "cpu":
+        return "the CPU" if jax.device_count() == 1 else f"{jax.device_count()} CPU devices"
+    return f"{jax.device_count()} × {jax.devices()[0].device_kind}"
+
+
+def memory_advice() -> str:
+    advice = "Raise --config.accumulate, set --config.remat=True, {}or choose a smaller --config.network."
+    if jax.default_backend() == "cpu":
+        return f"{advice.format('')} This is a CPU, where a large run takes weeks. {ON_A_CPU}"
+    return advice.format("shard with --config.parallel='mesh(fsdp=N)', ")
+
+
 def require_fits(size: int, what: str) -> None:
     """On a CPU, running out of memory kills the process with no message, so ask first."""
     host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // jax.local_device_count()
     limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", host)
-    require(size <= limit, f"{what} needs {size / 2**30:.1f} GiB on a device of {limit / 2**30:.1f}. {OUT_OF_MEMORY}")
+    if size > limit:
+        raise UserError(f"{what} needs {size / 2**30:.1f} GiB on a device of {limit / 2**30:.1f}. {memory_advice()}")

@@ -3,26 +3,36 @@
 import io
 import math
 from collections.abc import Mapping, Sequence
+from typing import Unpack
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from common.data import Batch, to_uint8
-from common.sampling.model import Model
+from common.reporting import lettering
+from common.sampling.model import Model, Options
 from common.storage.ownership import picture_signature
 
 SMALLEST_CELL = 48
 GAP = 2
+SHEET_GREY = (224, 224, 224)  # against which white images show
+MOST_FRAMES = 11
+LONGEST_LABEL = 24  # characters beside a row
 
 
-def grid(rows: Mapping[str, Sequence[np.ndarray] | np.ndarray]) -> np.ndarray:
-    """Each entry is a label and a row of float images, shown at the size of the first. Returns uint8 RGB."""
+def grid(rows: Mapping[str, Sequence[np.ndarray] | np.ndarray], titles: Sequence[str] = ()) -> np.ndarray:
+    """Each entry is a label and a row of float images, shown at the size of the first. Returns uint8 RGB.
+
+    `titles` go under the columns.
+    """
     height, width = next(iter(rows.values()))[0].shape[:2]
     zoom, font = -(-SMALLEST_CELL // max(height, width)), ImageFont.load_default(14)
     height, width = zoom * height, zoom * width
     margin = 16 + int(max(map(font.getlength, rows)))
     size = margin + max(map(len, rows.values())) * (width + GAP), len(rows) * (height + GAP) + GAP
-    canvas = Image.new("RGB", size, "white")
+    canvas = Image.new("RGB", (size[0], size[1] + lettering.LINE_HEIGHT * bool(titles)), "white")
+    for x, title in enumerate(titles):
+        lettering.write_line(canvas, title, margin + x * (width + GAP), size[1], width)
     for y, (label, images) in enumerate(rows.items()):
         top = GAP + y * (height + GAP)
         ImageDraw.Draw(canvas).text((margin - 8, top + height / 2), label, "black", font, anchor="rm")
@@ -43,19 +53,46 @@ def sheet(images: Sequence[np.ndarray]) -> np.ndarray:
     return canvas[:-GAP, :-GAP]
 
 
-def by_steps(model: Model, rows: list[Batch], step_counts: Sequence[int]) -> np.ndarray:
-    """The same noise at several step counts, between the sources and the targets if the rows have them."""
-    calls = dict.fromkeys(model.sampling().calls(steps) for steps in step_counts)
-    made = {f"{steps} step{'s' * (steps > 1)}": model.images(rows, steps=steps) for steps in calls}
-    sources, targets = ({name: [row[name] for row in rows]} if name in rows[0] else {} for name in ("source", "target"))
-    return grid(sources | made | targets)
+def titled_sheet(
+    images: Sequence[np.ndarray], titles: Sequence[str], columns: int, least_width: int = SMALLEST_CELL
+) -> np.ndarray:
+    """Uint8 images, each above its title, and enlarged by a whole factor if that leaves the title too little room."""
+    height, width = np.max([image.shape[:2] for image in images], 0).tolist()
+    zoom = -(-least_width // max(height, width))
+    width = max(zoom * width, least_width)
+    across, down = width + GAP, zoom * height + lettering.LINE_HEIGHT + GAP
+    canvas = Image.new("RGB", (min(columns, len(images)) * across, -(-len(images) // columns) * down), SHEET_GREY)
+    for number, (image, title) in enumerate(zip(images, titles, strict=True)):
+        left, top = number % columns * across, number // columns * down
+        canvas.paste(_pillow(image.repeat(zoom, 0).repeat(zoom, 1)), (left, top))
+        lettering.write_line(canvas, title, left, top + zoom * len(image), width)
+    return np.asarray(canvas)
 
 
-def sampling_path(model: Model, rows: list[Batch], steps: int, most_frames: int = 11, **options: object) -> np.ndarray:
+def titles_of(model: Model, requests: Sequence[Batch]) -> list[str]:
+    """Their classes or captions; none if they have neither."""
+    names = model.run.data.class_names
+    titles = [lettering.class_title(names, x["label"]) if "label" in x else x.get("caption", "") for x in requests]
+    return titles if any(titles) else []
+
+
+def by_steps(model: Model, requests: list[Batch], step_counts: Sequence[int]) -> np.ndarray:
+    """The same noise at several step counts, between the sources and the targets if the requests have them."""
+    calls = dict.fromkeys(model.pipeline.chosen_sampling().calls(steps) for steps in step_counts)
+    made = {f"{steps} step{'s' * (steps > 1)}": model.images(requests, steps=steps) for steps in calls}
+    sources, targets = (
+        {name: [row[name] for row in requests]} if name in requests[0] else {} for name in ("source", "target")
+    )
+    return grid(sources | made | targets, titles_of(model, requests))
+
+
+def sampling_path(model: Model, requests: list[Batch], **options: Unpack[Options]) -> np.ndarray:
     """One row for each request: the sampler's state from its start to the image, as in SDB's Fig. 9-13."""
-    shares = np.linspace(0, 1, min(steps + 1, most_frames))
-    frames = [model.images(rows, steps=steps, progress=share, **options) for share in shares]
-    return grid({str(number): path for number, path in enumerate(zip(*frames, strict=True), 1)})
+    shares = np.linspace(0, 1, min(options["steps"] + 1, MOST_FRAMES))
+    frames = [model.images(requests, **options | {"until": share}) for share in shares]
+    titles = titles_of(model, requests) or [""] * len(requests)
+    paths = enumerate(zip(titles, zip(*frames, strict=True), strict=True), 1)
+    return grid({f"{title[:LONGEST_LABEL]} {number}".strip(): path for number, (title, path) in paths})
 
 
 def png_bytes(pixels: np.ndarray) -> bytes:

@@ -1,22 +1,24 @@
 """Writes samples: as an archive, as a folder of pictures, or as one picture."""
 
 import concurrent.futures
+import math
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from common.data import Batch
 from common.errors import at_most, require
-from common.reporting.pictures import png_bytes, sheet
+from common.reporting.lettering import class_title
+from common.reporting.pictures import png_bytes, sheet, titled_sheet
 from common.storage.files import open_atomically, write_atomically
 from common.storage.ownership import Output, archive_signature, make_folders
 from configs import limits
 
 
-def write_npz(out: Output, batches: Iterable[Batch]) -> int:
+def write_npz(out: Output, batches: Iterable[Batch], class_names: Sequence[str] = ()) -> int:
     """`arr_0` as the ADM evaluation suite reads it, with `labels` or `sources`. Images wait on disk, not in memory."""
     columns: dict[str, list[int]] = {}
     count, shapes = 0, set()
@@ -37,9 +39,10 @@ def write_npz(out: Output, batches: Iterable[Batch]) -> int:
                 np.lib.format.write_array_header_1_0(member, header)
                 pixels.seek(0)
                 shutil.copyfileobj(pixels, member)
-            for name, values in columns.items():
+            arrays = {name: np.array(values, np.int64) for name, values in columns.items()}
+            for name, array in (arrays | ({"class_names": np.array(class_names, str)} if class_names else {})).items():
                 with archive.open(f"{name}.npy", "w") as member:
-                    np.save(member, np.array(values, np.int64))
+                    np.save(member, array, allow_pickle=False)
             archive.comment = archive_signature(archive).encode()
     return count
 
@@ -60,13 +63,16 @@ def write_pngs(out: Output, batches: Iterable[Batch], settings: Mapping[str, obj
         return count + len(list(pending))
 
 
-def write_sheet(out: Output, batches: Iterable[Batch]) -> int:
-    """One picture: the image, or all of them side by side."""
+def write_sheet(out: Output, batches: Iterable[Batch], class_names: Sequence[str] = ()) -> int:
+    """One picture: the image, or all of them side by side, above their classes."""
     images: list[np.ndarray] = []
+    titles: list[str] = []
     for batch in batches:
         images += batch["image"]
+        titles += [class_title(class_names, label) for label in batch.get("label", ()) if class_names]
         at_most(limits.IMAGES_ON_A_SHEET, "The number of images in one .png", len(images))
-    write_picture(out, sheet(images))
+    columns = math.ceil(math.sqrt(len(images)))
+    write_picture(out, titled_sheet(images, titles, columns) if len(titles) > 1 else sheet(images))
     return len(images)
 
 

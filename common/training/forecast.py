@@ -32,4 +32,4 @@ class Forecast:
             self._told, left = True, (self._last - step) * seconds / steps
             log.info("At %.3g s a step, the time to finish is about %s.", seconds / steps, in_words(left))
             if left > DAY and jax.default_backend() == "cpu":
-                log.warning("This run has no GPU. Ctrl-C stops it. %s", ON_A_CPU)
+                log.warning("That is on a CPU, and Ctrl-C stops it. %s", ON_A_CPU)

@@ -16,8 +16,6 @@ from input_pipeline.sources.listing import Listing, Parts, Split
 from input_pipeline.sources.metadata import CAPTION_COLUMNS
 from input_pipeline.sources.splits import Place
 
-CONDITIONS = ("auto", "captions", "labels", "folders", "none")  # the values of data.condition; auto tries them in turn
-
 
 @dataclasses.dataclass(frozen=True)
 class _Conditions:

@@ -32,6 +32,7 @@ class Listing:
     files: Sequence[str] = ()  # each example's image, if they are files
     labels: Sequence[int] = ()  # of those files, with -1 for none
     parts: Parts | None = None  # the splits that the data itself has, if the names do not tell them
+    is_settled: bool = False  # `parts` has the held-out share too
     notes: tuple[str, ...] = ()  # for the user: what was left out, and what was taken for granted
 
     def noting(self, *notes: str) -> "Listing":

@@ -10,7 +10,6 @@ from input_pipeline.sources.files import folder_of, some
 from input_pipeline.sources.listing import Parts
 from input_pipeline.sources.words import RANKS, TRAIN, is_storage, split_word
 
-SPLIT_RULES = ("auto", "folders", "held_out", "none")  # the values of data.splits
 BY_COLUMN = "the rows that the column `split` says"  # in place of a folder's name
 
 Folder = tuple[str, ...]
