@@ -10,11 +10,13 @@ from etils import epath
 
 import bridge
 import tim
+from anystep.runs import read_config
 from bridge import paths as bridge_paths
 from bridge import samplers as bridge_samplers
 from common.choices import parse
 from common.storage import migration
 from common.storage.workdir import read_run
+from common.training.continuing import keeping_data_rules
 from configs.base import FIELDS
 from tests import runs
 
@@ -56,6 +58,11 @@ def test_a_resumed_run_is_stored_as_version_2_with_the_arguments_it_had(stored, 
     assert written["format_version"] == 2
     assert written["config"]["sampler"] == "sdb(eta=1.0, rho=0.0)"
     assert written["config"]["path"] == "linear(gamma_max=0.125, k=1.0)"
+
+
+def test_the_command_that_began_a_released_run_keeps_its_rules_for_the_data(stored):
+    config = read_config("bridge_folder", {})
+    assert [keeping_data_rules(config, {}, epath.Path(name)).data.rules for name in ("bridge", "new")] == [1, 2]
 
 
 def test_version_1_does_not_follow_todays_defaults(stored, monkeypatch):

@@ -10,6 +10,7 @@ import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
+from common.data import Batch
 from common.errors import require
 from common.reporting import lettering, pictures
 from common.storage import outputs
@@ -85,11 +86,11 @@ def _described(train: Dataset, listing: Listing | None, trained: Census, held: C
 
 def _sheet(train: Dataset, config: ConfigDict) -> np.ndarray:
     """The start of training, with its crops, flips and stand-ins."""
-    examples, count = [], min(SHOWN, len(train))
+    examples, count = list[Batch](), min(SHOWN, len(train))
     with contextlib.closing(loader.train_batches(train, batch_size=config.batch_size, seed=config.seed)) as batches:
         while len(examples) < count:
             examples += unstack(next(batches))
-    cells, titles = [], []
+    cells, titles = list[np.ndarray](), list[str]()
     for example in examples[:count]:
         if "source" in example:
             cells += example["source"], example["image"]
@@ -97,7 +98,7 @@ def _sheet(train: Dataset, config: ConfigDict) -> np.ndarray:
         else:
             cells.append(example["image"])
             has_class = "label" in example
-            titles.append(lettering.class_title(train.spec.class_names, example["label"]) if has_class else "")
-            titles[-1] = example.get("caption", titles[-1])
+            title = lettering.class_title(train.spec.class_names, example["label"]) if has_class else ""
+            titles.append(example.get("caption", title))
     columns = 2 * math.ceil(math.sqrt(len(cells)) / 2)  # even, so that a pair stays on one line
     return pictures.titled_sheet(cells, titles, columns, least_width=192 if train.spec.captioned else 96)

@@ -23,6 +23,7 @@ from input_pipeline.sources.metadata import read_rows
 from tests import runs
 
 FIELDS = {"data__source": "data", "data__image_size": 8, "batch_size": 4, "checkpoint_every": 2, "method": "sdb"}
+FIELDS["data__degrade"] = "outlines"
 TRAIN = runs.flags("bridge_folder", "run", **FIELDS)
 SAMPLE = "sample", "--workdir=run", "--steps=1"
 EVALUATE = "evaluate", "--workdir=run", "--steps=1", "--count=8"

@@ -81,7 +81,7 @@ def test_report(tmp_path, photos, config, read_all):
 def test_no_readable_training_image(tmp_path, photos, config):
     for path in photos.glob("train/*.png"):
         path.write_bytes(path.read_bytes()[:50])
-    with pytest.raises(UserError, match="No training image can be read"):
+    with pytest.raises(UserError, match="10 of the 10 examples .* cannot be read"):
         prepare.prepare(config(photos), tmp_path / "out")
 
 
