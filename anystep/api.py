@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 
 import common.plugins
 from anystep import runs
+from common.config import flatten
 from common.plugins import Plugins
 from common.runtime import own_settings
 
@@ -37,7 +38,7 @@ def train(
 
     `data` is a path, a dict of arrays, or any source with `len` and `[i]` whose examples are dicts, such as Grain's:
 
-        image      [N, H, W, C], uint8 or floats in [−1, 1]
+        image      [N, H, W, C]: uint8, floats in [−1, 1], or measurements of any type in their own units
         label      [N], numbers from 0 or names
         caption    N strings
         source     [N, H, W, C'], for a bridge
@@ -53,7 +54,8 @@ def train(
         if isinstance(data, str | os.PathLike):
             fields["data.source"] = data
         elif data is not None:
-            listing = arrays.listed(data, class_names)
+            channels = flatten(fields).get("data.channels", 0)
+            listing = arrays.listed(data, class_names, channels)
             fields = arrays.fields_for(listing) | fields
         chosen = None if config is None else runs.read_config(config, fields)
         status = train.run(chosen, fields, os.fspath(workdir), accept_changed_data, listing)

@@ -18,7 +18,7 @@ from common.errors import UserError, require
 from common.log import log
 from common.storage.files import open_atomically
 from common.storage.workdir import DATA_RECORD, WEIGHTS, Run, has_checkpoint, locate
-from input_pipeline import loader, opening
+from input_pipeline import loader, opening, scales
 from input_pipeline.dataset import Dataset, in_memory
 from input_pipeline.identity import Record
 from input_pipeline.sources import arrays
@@ -31,12 +31,23 @@ HELD_OUT_COPY, KEPT_VALUES = "held_out.npz", 2**27
 
 
 def for_training(
-    config: ConfigDict, workdir: epath.Path, from_stored: bool, accept: bool, listing: Listing | None = None
+    config: ConfigDict,
+    workdir: epath.Path,
+    from_stored: bool,
+    accept: bool,
+    listing: Listing | None = None,
+    earlier: Run | None = None,
 ) -> tuple[Dataset, Dataset, Callable[[], None]]:
-    """Both splits, and a function that records them. `from_stored` says that data.source is the workdir's own."""
+    """Both splits, and a function that records them. `from_stored` says that data.source is the workdir's own.
+
+    `earlier` is the run that is resumed, whose ranges stay, or the one that is fine-tuned.
+    """
     path = workdir / DATA_RECORD
     record = Record.read(path) if has_checkpoint(workdir) else None
-    open_split, directory = _opener(config, record if from_stored else None, listing)
+    known = earlier.data if earlier and has_checkpoint(workdir) else None
+    open_split, directory = _opener(config, record if from_stored else None, listing, known)
+    if earlier and not known and (known := scales.inherited(config, open_split("train").spec, earlier.data)):
+        open_split, directory = _opener(config, None, listing, known)
     train, held_out = map(open_split, opening.SPLITS)
     if record and (changes := record.changes("train", train)):
         message = f"The training data has changed since {workdir} began: {changes}."
@@ -63,7 +74,7 @@ def of_run(run: Run, workdir: epath.PathLike, given: Collection[str], split: str
         return _kept_held_out(folder / HELD_OUT_COPY, run.data)
     run.require_plugins(DATA_TABLES)
     record = Record.read(folder / DATA_RECORD)
-    open_split = _opener(config, None if named else record)[0]
+    open_split = _opener(config, None if named else record, known=run.data)[0]
     dataset = open_split(split)
     if split == "held_out":
         _require_held_out(config, None if accept else record, dataset, lambda: open_split("train"))
@@ -94,7 +105,7 @@ def _keep_held_out(path: epath.Path, held_out: Dataset) -> None:
 def _kept_held_out(path: epath.Path, spec: DataSpec) -> Dataset:
     with path.open("rb") as file:
         rows = {key: x.tolist() if x.dtype.kind == "U" else x for key, x in np.load(file).items()}
-    return in_memory(spec, rows.pop("name"), rows, lambda index: [])
+    return dataclasses.replace(in_memory(spec, rows.pop("name"), rows, lambda index: []), scales=False)
 
 
 def _require_named(data: ConfigDict, given: Collection[str], export: epath.PathLike) -> None:
@@ -123,13 +134,14 @@ def _require_held_out(
 
 
 def _opener(
-    config: ConfigDict, record: Record | None, listing: Listing | None = None
+    config: ConfigDict, record: Record | None, listing: Listing | None = None, known: DataSpec | None = None
 ) -> tuple[Callable[[str], Dataset], str]:
     """A relative source starts where training did or, if it is no longer there, here. Also returns which."""
 
     def opener(source: str) -> Callable[[str], Dataset]:
         data = override(config, {"data.source": source}).data
-        return functools.cache(functools.partial(opening.open_dataset, data, listing=opening.settled(data, listing)))
+        settled = opening.settled(data, listing, known)
+        return functools.cache(functools.partial(opening.open_dataset, data, listing=settled, known=known))
 
     if (
         record

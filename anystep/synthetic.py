@@ -29,9 +29,9 @@ def assumed_run(config: ConfigDict) -> Run:
 def batch_shapes(data: DataSpec, pipeline: Pipeline, count: int, size: tuple[int, int] | None = None) -> Shapes:
     """Of a batch as prepared data would give it."""
     size = size or (data.height, data.width)
-    example = {"image": jax.ShapeDtypeStruct((*size, data.channels), np.uint8), **pipeline.encoded_shapes(size)}
-    if data.source_channels:
-        example["source"] = jax.ShapeDtypeStruct((*size, data.source_channels), np.uint8)
+    example = dict(pipeline.encoded_shapes(size))
+    for key, (channels, values) in data.sides.items():
+        example[key] = jax.ShapeDtypeStruct((*size, channels), np.uint8 if values.is_bytes else np.float32)
     if data.class_names:
         example["label"] = jax.ShapeDtypeStruct((), np.int32)
     return {name: x.update(shape=(count, *x.shape)) for name, x in example.items()}

@@ -2,9 +2,9 @@
 
 A batch is a dict of arrays with one row for each example:
 
-    image         uint8 [H, W, C]       the target; or float32 in [−1, 1], as `source` may be
+    image         uint8 [H, W, C]       the target; for measurements float32, with their range at ±1
     label         int32 []              if the data has classes
-    source        uint8 [H, W, C']      if it has pairs
+    source        uint8 [H, W, C']      if it has pairs; or float32 likewise
     caption       str                   if it has captions (a list; never sent to a device)
     latent        float16 [h, w, c]     in prepared data, in place of or beside `image`
     latent_std    float16 [h, w, c]     if the autoencoder has a posterior
@@ -14,12 +14,14 @@ A batch is a dict of arrays with one row for each example:
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 from jax import Array
 
 from common.errors import at_most, require
+from common.values import Rows, Values, rows_from_json
 from configs import limits
 
 Batch = dict[str, Any]
@@ -36,10 +38,14 @@ class DataSpec:
     class_names: tuple[str, ...] = ()
     source_channels: int = 0
     captioned: bool = False
+    # Left out of the repr, from which the fingerprints of released runs were made
+    values: Values = dataclasses.field(default=Values(), repr=False)
+    source_values: Values = dataclasses.field(default=Values(), repr=False)
+    source_statistics: Rows = dataclasses.field(default=(), repr=False)  # see bridge/likeness.py
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "DataSpec":
-        like: dict = dataclasses.asdict(cls(1, 1, 1)) | {"class_names": []}
+        like: dict = dataclasses.asdict(cls(1, 1, 1)) | {"class_names": [], "source_statistics": []}
         for name in sorted(stored.keys() | like.keys()):
             fits = name in stored and name in like and type(stored[name]) is type(like[name])
             require(fits, f"data.{name} is missing or unknown, or has the wrong type.")
@@ -47,7 +53,26 @@ class DataSpec:
         at_most(limits.SIDE, "the data's size", spec.height, spec.width, spec.channels, spec.source_channels)
         positive = min(spec.height, spec.width, spec.channels, spec.source_channels + 1) > 0
         require(positive and all(isinstance(name, str) for name in spec.class_names), "data has a wrong value.")
-        return spec
+        statistics = rows_from_json(stored["source_statistics"], 4)
+        require(len(statistics) in (0, spec.source_channels), "data.source_statistics has the wrong length.")
+        return dataclasses.replace(
+            spec,
+            values=Values.from_json(stored["values"], spec.channels),
+            source_values=Values.from_json(stored["source_values"], spec.source_channels),
+            source_statistics=statistics,
+        )
+
+    @property
+    def sides(self) -> dict[str, tuple[int, Values]]:
+        """The channels and values of a batch's `image`, and of its `source` if it has one."""
+        sides = {"image": (self.channels, self.values), "source": (self.source_channels, self.source_values)}
+        return {key: side for key, side in sides.items() if side[0]}
+
+    def with_values(self, values: Mapping[str, Values]) -> "DataSpec":
+        """Those that are given, by the keys of `sides`."""
+        return dataclasses.replace(
+            self, values=values.get("image", self.values), source_values=values.get("source", self.source_values)
+        )
 
 
 def to_float(pixels: Pixels) -> Pixels:

@@ -14,6 +14,7 @@ Sweep = dict[str, dict[str, object]]  # a name for each run → the fields that 
 
 Resumable, Inherited = partial(Field, resumable=True), partial(Field, inherited=True)
 PRECISIONS = ("float32", "bfloat16")
+PIXELS = one_of("auto", "continuous", "ids", "eight_bit")
 
 _SHARED = {
     "seed": Field(0, COUNT, 2**32 - 1),
@@ -25,7 +26,11 @@ _SHARED = {
     "data.layout": Field("", kinds.OPTIONAL_TEXT),  # how to read a path given as the source: side_by_side('PATH')
     "data.degrade": Field("none", TEXT),  # makes a bridge's sources: outlines, greyscale, blur, masked_centre
     "data.image_size": Field(0, kinds.SIZE, limits.SIDE),  # 0 is a built-in source's own
-    "data.channels": Field(0, one_of(0, 1, 3)),  # 0 asks the data
+    "data.channels": Field(0, COUNT, limits.CHANNELS),  # 0 asks the data; 4 keeps a picture's alpha
+    "data.pixels": Field("auto", PIXELS),  # ids are never blended; eight_bit cuts deeper pictures to 8 bits
+    "data.source_pixels": Field("auto", PIXELS),
+    "data.value_range": Field((), kinds.RANGES),  # in the files' units; () asks the training data
+    "data.source_value_range": Field((), kinds.RANGES),
     "data.fit": Field("crop", TEXT),  # crop, random_crop, pad, stretch, adm
     "data.flip": Field(False, FLAG),
     "data.buckets": Field((), kinds.SHAPES),  # shapes to train at; batch_size then counts images of image_size
@@ -64,7 +69,7 @@ _SHARED = {
     "evaluate_steps": Resumable((1, 2, 4, 8), kinds.STEP_COUNTS, limits.SAMPLING_STEPS),
     "evaluate_count": Resumable(5000, COUNT, limits.IMAGES),
     "evaluate_split": Resumable("held_out", one_of("held_out", "train")),  # the papers score against train
-    "features": Resumable("auto", TEXT),  # pixels, inception, dinov2; auto is pixels for tiny images, else inception
+    "features": Resumable("auto", TEXT),  # pixels, pyramid, inception, dinov2; auto goes by the images
 }
 
 _TIM = {

@@ -61,6 +61,10 @@ def _is_shape(value: Any) -> bool:
     return _each(POSITIVE_COUNT.accepts, value) and len(value) == 2
 
 
+def _is_range(value: Any) -> bool:
+    return _each(_is_real, value) and len(value) == 2 and -1e300 < value[0] < value[1] < 1e300
+
+
 def one_of(*values: object) -> Kind:
     return Kind(" or ".join(map(str, values)), lambda x: x in values, _literal)
 
@@ -84,4 +88,5 @@ STEP_COUNTS = Kind(
     "a list of positive step counts", lambda x: _each(POSITIVE_COUNT.accepts, x) and bool(x), _read_several
 )
 SIZE = Kind("a side or HEIGHTxWIDTH, such as 256 or 256x384", lambda x: COUNT.accepts(x) or _is_shape(x), _read_size)
+RANGES = Kind("LOW,HIGH, or such a pair for each channel", lambda x: _is_range(x) or _each(_is_range, x), _literal)
 SHAPES = Kind("a list of (height, width)", lambda x: _each(SIZE.accepts, x), _literal)

@@ -9,5 +9,6 @@ SIDE = 16_384
 WORKERS = 1024
 DEPTH = 256  # a DiT's blocks, or a UNet's over all its levels
 WIDTH = 65_536  # channels, or tokens of text
+CHANNELS = 4096
 CLASSES = 2**20
 CAPTION_BYTES = 2**20  # also a line of prompts or metadata

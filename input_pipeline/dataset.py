@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from common.data import Batch, DataSpec, to_uint8
+from common.data import Batch, DataSpec
 from input_pipeline.degradations import Degradation
 from input_pipeline.images import Shape
 
@@ -37,6 +37,7 @@ class Dataset:
     fetch_flipped: Callable[[np.ndarray, np.ndarray], Batch] | None = None  # (indices, flips), if that saves a copy
     bad_files: Mapping[str, str] = dataclasses.field(default_factory=dict)  # name → why it was left out at the start
     read_through: bool = True  # or else more bad files may come up
+    scales: bool = True  # whether `finish` brings measurements from their units to ±1
     notes: tuple[str, ...] = ()  # on how the source was read, for its summary
 
     def __len__(self) -> int:
@@ -48,6 +49,8 @@ class Dataset:
     @functools.cached_property
     def fingerprint(self) -> str:
         digest = hashlib.sha256(ascii((self.spec, self.settings, self.names)).encode())
+        if unusual := [x for _, x in self.spec.sides.values() if x.ranges or x.kind == "ids"]:
+            digest.update(ascii(unusual).encode())
         for part in self.content():
             digest.update(part.tobytes() if isinstance(part, np.ndarray) else ascii(part).encode())
         return digest.hexdigest()[:16]
@@ -56,11 +59,13 @@ class Dataset:
         return self.buckets or {(self.spec.height, self.spec.width): np.arange(len(self))}
 
     def finish(self, batch: Batch, flips: np.ndarray | None = None) -> Batch:
-        """Mirrors the rows `flips` of a fetched batch, in place, and then makes its sources."""
+        """Mirrors the rows `flips` of a fetched batch, in place, scales it, and then makes its sources."""
         if flips is not None:
             for key in batch.keys() & PIXELS:
                 batch[key][flips] = batch[key][flips, :, ::-1]
-        return {"image": batch["image"], "source": self.degrade(to_uint8(batch["image"]))} if self.degrade else batch
+        if self.scales:
+            batch = batch | {key: x.for_batch(batch[key]) for key, (_, x) in self.spec.sides.items() if key in batch}
+        return {"image": batch["image"], "source": self.degrade(batch["image"])} if self.degrade else batch
 
 
 def stack(examples: Sequence[dict[str, Any]]) -> Batch:

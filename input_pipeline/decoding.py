@@ -13,7 +13,7 @@ from etils import epath
 from tqdm import tqdm
 
 from common.data import Batch, DataSpec
-from input_pipeline import buckets, images
+from input_pipeline import buckets, images, reading
 from input_pipeline.dataset import Dataset, digests_of, in_memory, stack, take
 from input_pipeline.images import CENTRE, BadFile, Fit, ImageFile, Shape, TooLarge
 from input_pipeline.sources.captions import read_caption
@@ -26,30 +26,14 @@ KEEP_UP_TO = 2**30  # bytes of pixels
 DIGESTED_BYTES = 2**22  # from the start of a file
 
 
-def count_channels(listing: Listing, train: Split, key: str) -> int:
-    """1 if all the training images are stored as grey. It reads headers until one is not."""
-    if listing.arrays:
-        return listing.arrays[key].shape[-1]
-    for index in train.values():
-        with contextlib.suppress(BadFile):
-            if isinstance(image := listing.example(index)[key], np.ndarray):
-                return image.shape[-1]
-            if not images.is_grey(image):
-                return 3
-    return 1
-
-
 def _load(listing: Listing, spec: DataSpec, fit: Fit, index: int, shape: Shape, place: Any = CENTRE) -> dict[str, Any]:
-    example = listing.example(index)
-    if isinstance(example["image"], np.ndarray):
-        channels = {"image": spec.channels, "source": spec.source_channels}
-        return example | {k: images.fit_array(example[k], n, fit, shape, place) for k, n in channels.items() if n}
-    target = images.decode(example["image"], spec.channels)
-    example["image"] = images.to_array(fit(target, shape, place))
-    if "source" in example:
-        # At its target's size, a source gets the very same crop.
-        source = images.decode(example["source"], spec.source_channels).resize(target.size, images.BICUBIC)
-        example["source"] = images.to_array(fit(source, shape, place))
+    example, size = listing.example(index), None
+    for key, (channels, values) in spec.sides.items():
+        pixels = reading.decode(example[key], channels, values)
+        size = size or images.shape_of(pixels)
+        if images.shape_of(pixels) != size:  # at its target's size, a source gets the very same crop
+            pixels = images.fitted(pixels, values, images.stretch, size)
+        example[key] = images.to_array(images.fitted(pixels, values, fit, shape, place))
     if "label" in example:
         example["label"] = np.int32(example["label"])
     if isinstance(example.get("caption"), os.PathLike):
@@ -114,9 +98,12 @@ def _digester(listing: Listing, split: Split) -> Callable[[int], list[str]]:
 def _fit_arrays(rows: Batch, spec: DataSpec, fit: Fit) -> Batch:
     if rows["image"].shape[1:] == (spec.height, spec.width, spec.channels):
         return rows
-    fitted = np.empty((len(rows["image"]), spec.height, spec.width, spec.channels), np.uint8)
+    shape = spec.height, spec.width
+    fitted = np.empty((len(rows["image"]), *shape, spec.channels), np.uint8)
     for row, pixels in zip(fitted, rows["image"], strict=True):
-        row[:] = images.fit_array(pixels, spec.channels, fit, (spec.height, spec.width), CENTRE)
+        row[:] = images.to_array(
+            images.fitted(reading.decode(pixels, spec.channels, spec.values), spec.values, fit, shape)
+        )
     return rows | {"image": fitted}
 
 
@@ -130,7 +117,8 @@ def decode_split(
     load = functools.partial(_load, listing, spec, fit)
     left_out: dict[str, str] = {}
     if read_through := check and len(split) <= CHECK_UP_TO:
-        size = len(split) * spec.height * spec.width * (spec.channels + spec.source_channels)
+        pixel_bytes = sum(channels * np.dtype(values.dtype).itemsize for channels, values in spec.sides.values())
+        size = len(split) * spec.height * spec.width * pixel_bytes
         keep = size <= KEEP_UP_TO and not shapes and fit is not images.random_crop
         examples, left_out = _survey(split, lambda index: load(index, (spec.height, spec.width) if keep else (1, 1)))
         split = {name: split[name] for name in examples}
@@ -153,14 +141,18 @@ def decode_split(
 
     dataset = Dataset(spec, list(split), fetch, "files", content, _digester(listing, split))
     dataset = dataclasses.replace(dataset, bad_files=left_out, read_through=read_through)
-    return dataclasses.replace(dataset, buckets=_sort_into_buckets(listing, split, shapes)) if shapes else dataset
+    buckets = _sort_into_buckets(listing, split, shapes, spec) if shapes else None
+    return dataclasses.replace(dataset, buckets=buckets)
 
 
-def _sort_into_buckets(listing: Listing, split: Split, shapes: Sequence[Shape]) -> dict[Shape, np.ndarray]:
+def _sort_into_buckets(
+    listing: Listing, split: Split, shapes: Sequence[Shape], spec: DataSpec
+) -> dict[Shape, np.ndarray]:
     def shape_of(index: int) -> Shape:
         try:
-            image = listing.example(index)["image"]
-            return image.shape[:2] if isinstance(image, np.ndarray) else images.upright_shape(image)
+            return reading.upright_shape(
+                listing.example(index)["image"], spec.channels, spec.values.kind == "eight_bit"
+            )
         except BadFile:
             return 0, 0
 

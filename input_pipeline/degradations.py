@@ -1,5 +1,9 @@
-"""Sources made on the fly from their targets. Each maps a batch, uint8 [B, H, W, C], to another of the same size."""
+"""Sources made on the fly from their targets.
 
+Each maps a batch [B, H, W, C] to another of the same size. Pictures are uint8, and measurements float32 in [−1, 1].
+"""
+
+import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -7,23 +11,26 @@ import numpy as np
 
 from common.choices import Table
 from common.errors import require
+from common.values import Values, as_type
 
 Degradation = Callable[[np.ndarray], np.ndarray]
 
 FAINTEST_EDGE = 24  # in units of Sobel's filter, which answers a step of one grey level with 4
+FINER = 16  # a measurement's edges are found on so many times the grey levels
 
 
 def to_grey(images: np.ndarray) -> np.ndarray:
     if images.shape[-1] == 1:
         return images
-    luma = images.astype(np.float32) @ np.array([[0.299], [0.587], [0.114]], np.float32)  # ITU-R 601, as in Pillow
-    return luma.round().astype(np.uint8)
+    channels = images.shape[-1]
+    weights = [0.299, 0.587, 0.114] if channels == 3 else [1 / channels] * channels  # ITU-R 601, as in Pillow
+    return as_type(images.astype(np.float32) @ np.array(weights, np.float32)[:, None], images.dtype.name)
 
 
 def _gaussian(images: np.ndarray, sigma: float) -> np.ndarray:
     from scipy.ndimage import gaussian_filter
 
-    return gaussian_filter(images, (0, sigma, sigma, 0), output=np.float32, mode="nearest").round().astype(np.uint8)
+    return as_type(gaussian_filter(images, (0, sigma, sigma, 0), output=np.float32, mode="nearest"), images.dtype.name)
 
 
 def _pad(planes: np.ndarray, mode: str) -> np.ndarray:
@@ -35,7 +42,8 @@ def _outlines(images: np.ndarray, threshold: float) -> np.ndarray:
     grey, side = to_grey(images), min(images.shape[1:3])
     if side >= 64:  # smaller images have no texture to suppress
         grey = _gaussian(grey, sigma=side / 160)
-    x = _pad(grey[..., 0], "edge").astype(np.int16)
+    levels = grey.astype(np.int16) if grey.dtype == np.uint8 else (grey * 127.5 * FINER).round().astype(np.int32)
+    x = _pad(levels[..., 0], "edge")
     across, down = x[:, :, 2:] - x[:, :, :-2], x[:, 2:] - x[:, :-2]
     dx = np.abs(across[:, :-2] + 2 * across[:, 1:-1] + across[:, 2:])
     dy = np.abs(down[:, :, :-2] + 2 * down[:, :, 1:-1] + down[:, :, 2:])
@@ -45,7 +53,7 @@ def _outlines(images: np.ndarray, threshold: float) -> np.ndarray:
     peak_across = (dx >= dy) & (strength > around[:, 1:-1, :-2]) & (strength >= around[:, 1:-1, 2:])
     peak_down = (dx < dy) & (strength > around[:, :-2, 1:-1]) & (strength >= around[:, 2:, 1:-1])
     # Relative to each image's strongest edge, so that the outline says nothing of brightness.
-    weakest = np.maximum(threshold * strength.max((1, 2), keepdims=True), FAINTEST_EDGE).astype(np.int16)
+    weakest = np.maximum(threshold * strength.max((1, 2), keepdims=True), FAINTEST_EDGE).astype(x.dtype)
     return ((peak_across | peak_down) & (strength >= weakest))[..., None] * np.uint8(255)
 
 
@@ -57,7 +65,7 @@ def _mask_centre(images: np.ndarray, share: float) -> np.ndarray:
     height, width = images.shape[1:3]
     top, left = (min(round(side * (1 - share) / 2), (side - 1) // 2) for side in (height, width))
     masked = images.copy()
-    masked[:, top : height - top, left : width - left] = 128
+    masked[:, top : height - top, left : width - left] = 128 if images.dtype == np.uint8 else 0
     return masked
 
 
@@ -81,6 +89,19 @@ def masked_centre(share: float = 0.5) -> Degradation:
     """A mid-grey rectangle over `share` of each side."""
     require(0 < share <= 1, f"In data.degrade, share must be above 0 and at most 1, not {share}.")
     return functools.partial(_mask_centre, share=share)
+
+
+def made_from(degrade: Degradation, channels: int, values: Values) -> tuple[int, Values]:
+    """The channels and values of the sources that it makes from such targets."""
+    made = degrade(values.for_batch(np.zeros((1, 4, 4, channels), values.dtype)))
+    kind = "eight_bit" if values.kind == "eight_bit" else "continuous"
+    if made.dtype == np.uint8 and not (values.is_bytes and made.shape[-1] == channels):
+        return made.shape[-1], Values(kind)
+    values = dataclasses.replace(values, kind=kind, ids=())
+    if made.shape[-1] == channels:
+        return channels, values
+    low, high = np.mean(values.ranges, 0).tolist()
+    return made.shape[-1], dataclasses.replace(values, ranges=((low, high),) * made.shape[-1], alpha=False)
 
 
 DEGRADATIONS = Table[Degradation | None](

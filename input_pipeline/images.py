@@ -1,23 +1,23 @@
-"""An image file → upright 8-bit pixels of a given shape."""
+"""What names an image or its fault, and how decoded pixels get a given shape."""
 
-import contextlib
 import errno
-import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from etils import epath
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image
 
 from common.choices import Table
-from common.errors import UserError, require
+from common.errors import UserError
+from common.values import Values, as_type
 
+Decoded = Image.Image | np.ndarray  # an 8-bit picture, or [H, W, C] of any type
 Shape = tuple[int, int]  # height, width
 
 MAX_PIXELS = 100_000_000
 CENTRE = (0.5, 0.5)
-CONVERT_HEIC = "HEIC is not read. Convert such files to JPEG, as `mogrify -format jpg *.heic` does, and remove them."
+MOST_RESIZED = 32  # times the pixels of both an image and its crop, above which only the crop is resized
 BICUBIC = Image.Resampling.BICUBIC  # antialiased, as all of Pillow's filters are
 
 
@@ -43,99 +43,62 @@ class ImageFile(NamedTuple):
     half: int | None = None  # 0 or 1, for the left or right half alone
 
 
-def _is_heic(file: ImageFile) -> bool:
-    """Phones also give them the name of a JPEG."""
-    if file.path.lower().endswith(".heic") or file.content is not None:
-        return file.content is None
-    with epath.Path(file.path).open("rb") as stream:
-        return stream.read(12)[4:] in (b"ftypheic", b"ftypheix", b"ftypmif1")
+def to_array(pixels: Decoded) -> np.ndarray:
+    return np.atleast_3d(np.asarray(pixels))
 
 
-@contextlib.contextmanager
-def _opened(file: ImageFile) -> Iterator[Image.Image]:
-    """Only the header has been read on entry."""
-    try:
-        stream = epath.Path(file.path).open("rb") if file.content is None else io.BytesIO(file.content)
-    except OSError as error:
-        raise unopened(file.path, error) from None
-    try:
-        with stream, Image.open(stream) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            yield image
-    except Image.DecompressionBombError:
-        raise TooLarge(f"{file.path} is past the limit of {MAX_PIXELS:,} pixels. Shrink or remove it.") from None
-    except (ConnectionError, TimeoutError, MemoryError):
-        raise  # not the file's fault, and skipping it would make this host's batches differ
-    except Exception as error:  # Pillow's decoders raise many kinds
-        if isinstance(error, Image.UnidentifiedImageError) and _is_heic(file):
-            raise BadFile(f"Cannot read {file.path}. {CONVERT_HEIC}") from None
-        reason = "it is empty or of an unknown format" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise BadFile(f"Cannot read {file.path}: {reason}. Replace or remove it.") from None
-
-
-def is_grey(file: ImageFile) -> bool:
-    with _opened(file) as image:
-        return Image.getmodebase(image.mode) == "L" and image.mode != "PA"
-
-
-def upright_shape(file: ImageFile) -> Shape:
-    with _opened(file) as image:
-        # Pillow itself turns a TIFF's size.
-        turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        height, width = image.size if turned else image.size[::-1]
-        return height, width if file.half is None else width // 2
-
-
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    values, white = np.asarray(image, np.float32), 1 if image.mode == "F" else 65535
-    if not 0 <= values.min() <= values.max() <= white:
-        raise ValueError(f"its values are not all from 0 to {white}")
-    return Image.fromarray((values * (255 / white)).round().astype(np.uint8))
-
-
-def with_channels(image: Image.Image, channels: int) -> Image.Image:
-    return image.convert("L" if channels == 1 else "RGB")
-
-
-def decode(file: ImageFile, channels: int) -> Image.Image:
-    with _opened(file) as image:
-        ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith(("I", "F")):
-            image = _to_eight_bits(image)
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        if file.half is not None:
-            left = file.half * (image.width - image.width // 2)
-            image = image.crop((left, 0, left + image.width // 2, image.height))
-        return with_channels(image, channels)
-
-
-def to_array(image: Image.Image) -> np.ndarray:
-    return np.atleast_3d(np.asarray(image))
+def shape_of(pixels: Decoded) -> Shape:
+    return pixels.size[::-1] if isinstance(pixels, Image.Image) else pixels.shape[:2]
 
 
 # A fit takes an image, the shape to give it, and where in [0, 1)² a random crop would fall.
 Fit = Callable[[Image.Image, Shape, tuple[float, float]], Image.Image]
 
 
-def fit_array(pixels: np.ndarray, channels: int, fit: Fit, shape: Shape, place: tuple[float, float]) -> np.ndarray:
-    """For uint8 or floats in [−1, 1], [H, W, C]. Floats keep their precision."""
-    require(pixels.shape[-1] in (1, channels), f"An image has {pixels.shape[-1]} channels, not {channels}. Convert it.")
-    if pixels.shape[:2] != shape:
-        black = 0 if pixels.dtype == np.uint8 else -1  # which `pad` must see as 0
-        planes = [np.asarray(fit(Image.fromarray(plane - black), shape, place)) for plane in np.moveaxis(pixels, -1, 0)]
-        pixels = np.stack(planes, -1) + black
-    return pixels if pixels.shape[-1] == channels else pixels.repeat(channels, -1)
+def fitted(pixels: Decoded, values: Values, fit: Fit, shape: Shape, place: tuple[float, float] = CENTRE) -> Decoded:
+    """In the type of `values`. What a fit adds around the image is the low end of the range, or the first id."""
+    if isinstance(pixels, Image.Image) and values.kind != "ids":
+        return fit(pixels, shape, place)
+    pixels = to_array(pixels)
+    if pixels.shape[:2] == shape:
+        return as_type(pixels, values.dtype)
+    if values.alpha and pixels.dtype == np.uint8 and values.kind != "ids":
+        return fit(Image.fromarray(pixels), shape, place)  # Pillow weighs each colour by its opacity
+    ground = np.array(values.ids[0] if values.ids else [low for low, _ in values.bounds(pixels.shape[-1])])
+    each = _picked if values.kind == "ids" else _blended
+    planes = zip(np.moveaxis(pixels, -1, 0), ground.astype(np.float64), strict=True)
+    resized = [each(plane, low, lambda image: np.asarray(fit(image, shape, place))) for plane, low in planes]
+    return as_type(np.stack(resized, -1), values.dtype)
+
+
+def _blended(plane: np.ndarray, ground: np.float64, fit: Callable[[Image.Image], np.ndarray]) -> np.ndarray:
+    if plane.dtype == np.uint8 and not ground:
+        return fit(Image.fromarray(plane))
+    above = (plane - (np.float32(ground) if plane.dtype.itemsize <= 2 else ground)).astype(np.float32, copy=False)
+    resized = fit(Image.fromarray(above))
+    # The filter rings at an edge, into values that were never measured.
+    return np.where(resized == 0, 0, resized.clip(above.min(), above.max())) + ground
+
+
+def _picked(plane: np.ndarray, ground: np.float64, fit: Callable[[Image.Image], np.ndarray]) -> np.ndarray:
+    """Byte by byte as palette images, of which Pillow takes the nearest pixel whatever filter a fit asks for."""
+    mask = as_type(np.array([ground]), plane.dtype.name).view(np.uint8)
+    parts = np.moveaxis(np.ascontiguousarray(plane)[..., None].view(np.uint8) ^ mask, -1, 0)
+    resized = [fit(Image.frombytes("P", plane.shape[::-1], part.tobytes())) for part in parts]
+    return (np.stack(resized, -1) ^ mask).view(plane.dtype)[..., 0]
 
 
 def random_crop(image: Image.Image, shape: Shape, place: tuple[float, float]) -> Image.Image:
     height, width = shape
     scale = max(height / image.height, width / image.width)
-    image = image.resize((round(image.width * scale), round(image.height * scale)), BICUBIC)
-    spare = (image.height - height, image.width - width)
+    across, down = round(image.width * scale), round(image.height * scale)
+    spare = (down - height, across - width)
     top, left = (max(0, int(np.ceil(share * (room + 1))) - 1) for share, room in zip(place, spare, strict=True))
-    return image.crop((left, top, left + width, top + height))
+    if across * down <= MOST_RESIZED * max(image.width * image.height, height * width):
+        return image.resize((across, down), BICUBIC).crop((left, top, left + width, top + height))
+    x, y = image.width / across, image.height / down
+    box = left * x, top * y, min((left + width) * x, image.width), min((top + height) * y, image.height)
+    return image.resize((width, height), BICUBIC, box)
 
 
 def crop(image: Image.Image, shape: Shape, place: tuple[float, float]) -> Image.Image:
@@ -159,6 +122,9 @@ def pad(image: Image.Image, shape: Shape, place: tuple[float, float]) -> Image.I
 
 
 def stretch(image: Image.Image, shape: Shape, place: tuple[float, float]) -> Image.Image:
+    # Pillow resizes the rows first, and a tall strip has very many.
+    if image.height * shape[1] > MOST_RESIZED * max(image.width * image.height, shape[0] * shape[1]):
+        image = image.resize((image.width, shape[0]), BICUBIC)
     return image.resize(shape[::-1], BICUBIC)
 
 

@@ -4,11 +4,9 @@ import dataclasses
 import inspect
 import os
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import jax
-import numpy as np
 from ml_collections import ConfigDict
 
 from common.choices import Choice, Table, choose, parse
@@ -16,13 +14,13 @@ from common.config import sides
 from common.data import DataSpec
 from common.errors import UserError, require, unknown
 from common.storage.files import is_remote
-from input_pipeline import bad_files, images, shards
+from input_pipeline import bad_files, scales, shards
 from input_pipeline.dataset import Dataset
-from input_pipeline.decoding import count_channels, decode_split
-from input_pipeline.degradations import DEGRADATIONS
-from input_pipeline.images import FITS, ImageFile, Shape
+from input_pipeline.decoding import decode_split
+from input_pipeline.degradations import DEGRADATIONS, made_from
+from input_pipeline.images import FITS, Shape
 from input_pipeline.sources import arrays, catalogue, folders, migration, pairing, pairs, suggestions
-from input_pipeline.sources.files import before_wildcards, expand, find_images
+from input_pipeline.sources.files import before_wildcards, expand
 from input_pipeline.sources.held_out import hold_out
 from input_pipeline.sources.listing import Listing, Parts
 from input_pipeline.sources.splits import split_by_folder
@@ -126,39 +124,45 @@ def list_splits(data: ConfigDict, listing: Listing | None = None) -> tuple[Listi
     return listing, hold_out(listing, own, data.held_out_share)
 
 
-def settled(data: ConfigDict, listing: Listing | None = None) -> Listing | None:
+def settled(data: ConfigDict, listing: Listing | None = None, known: DataSpec | None = None) -> Listing | None:
     """A listing from which to open both splits, with no second look at the files. Prepared data needs none."""
     _check(data)
     if is_prepared(data.source):
         return None
     listing, parts = list_splits(data, listing)
-    return dataclasses.replace(listing, parts=parts, is_settled=True)
+    return dataclasses.replace(
+        listing, parts=parts, is_settled=True, found=scales.surveyed(data, listing, parts.train, known)
+    )
 
 
-def open_originals(data: ConfigDict, split: str, check: bool = True, listing: Listing | None = None) -> Dataset:
-    """A split as it is stored, without the sources that data.degrade makes."""
+def open_originals(
+    data: ConfigDict, split: str, check: bool = True, listing: Listing | None = None, known: DataSpec | None = None
+) -> Dataset:
+    """A split as it is stored, without the sources that data.degrade makes. It keeps the values of a `known` run."""
     _check(data)
     shape = sides(data.image_size) if data.image_size else None
     shapes, flip = bucket_shapes(data), data.flip and split == "train"
     if is_prepared(data.source):
         wanted = {"image_size": shape, "channels": data.channels}
         wanted = {field: value for field, value in wanted.items() if value} | {"buckets": shapes}
-        return dataclasses.replace(shards.open_shards(expand(data.source), split, wanted, flip), workers=data.workers)
+        dataset = scales.of_prepared(shards.open_shards(expand(data.source), split, wanted, flip), data, known)
+        return dataclasses.replace(dataset, workers=data.workers)
 
     listing, parts = list_splits(data, listing)
     if not (shape := shape or listing.shape):
         raise UserError(f"{data.source} has no size of its own. Set --config.data.image_size.")
     require(not (shapes and listing.arrays), f"The images of {data.source} have one shape. Set data.buckets to ().")
-    channels = data.channels or count_channels(listing, parts.train, "image")
-    source_channels = (data.channels or count_channels(listing, parts.train, "source")) if listing.paired else 0
-    spec = DataSpec(*shape, channels, listing.class_names, source_channels, listing.captioned)
+    found = listing.found or scales.surveyed(data, listing, parts.train, known)
+    sources = found["source"].channels if listing.paired else 0
+    spec = DataSpec(*shape, found["image"].channels, listing.class_names, sources, listing.captioned)
+    spec = spec.with_values(scales.values_of(known) | {key: side.values for key, side in found.items()})
     examples = parts.train if split == "train" else parts.held_out
     dataset = decode_split(listing, examples, spec, FITS[data.fit], shapes, check)
     if not _has_old_rules(data):
         bad_files.require_readable(dataset, listing, examples, split == "train", data.source)
     bad_files.report_left_out(dataset := bad_files.without_unreadable_buckets(dataset))
     require(len(dataset) or split != "train", f"No image in {data.source} can be read. Replace the files named above.")
-    notes = (*parts.notes, *listing.notes)
+    notes = (*parts.notes, *listing.notes, *(note for side in found.values() for note in side.notes))
     return dataclasses.replace(dataset, flip=flip, workers=data.workers, settings=f"{data.fit} {shapes}", notes=notes)
 
 
@@ -184,27 +188,15 @@ def with_degradation(dataset: Dataset, data: ConfigDict) -> Dataset:
     if dataset.storage == "shards":
         has_pixels = "image" in shards.read_manifest(expand(data.source))["report"]["keys"]
         require(has_pixels, f"{data.source} has no pixels to make pairs from. Prepare it again, keeping them.")
-    source_channels = degrade(np.zeros((1, 4, 4, spec.channels), np.uint8)).shape[-1]
-    spec = DataSpec(spec.height, spec.width, spec.channels, source_channels=source_channels)
+    source_channels, source_values = made_from(degrade, spec.channels, spec.values)
+    spec = DataSpec(spec.height, spec.width, spec.channels, (), source_channels, False, spec.values, source_values)
     return dataclasses.replace(dataset, spec=spec, degrade=degrade, settings=f"{dataset.settings} {data.degrade}")
 
 
-def open_dataset(data: ConfigDict, split: str = "train", listing: Listing | None = None) -> Dataset:
+def open_dataset(
+    data: ConfigDict, split: str = "train", listing: Listing | None = None, known: DataSpec | None = None
+) -> Dataset:
     """The `train` or `held_out` split of what config.data describes, or of a `listing` in its place."""
     if split not in SPLITS:
         raise unknown("split", split, SPLITS)
-    return with_degradation(open_originals(data, split, listing=listing), data)
-
-
-def read_sources(path: str, channels: int) -> Iterator[tuple[str, np.ndarray]]:
-    """The name and pixels of each image in a file, folder or pattern, at its own size."""
-    return read_images(find_images(str(path)), channels)
-
-
-def read_images(found: dict[str, str], channels: int) -> Iterator[tuple[str, np.ndarray]]:
-    return ((name, images.to_array(images.decode(ImageFile(file), channels))) for name, file in found.items())
-
-
-def channels_of(path: str) -> int:
-    """1 if every image in a file, folder or pattern is stored as grey."""
-    return 1 if all(images.is_grey(ImageFile(file)) for file in find_images(str(path)).values()) else 3
+    return with_degradation(open_originals(data, split, listing=listing, known=known), data)

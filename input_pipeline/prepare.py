@@ -21,6 +21,7 @@ from common.errors import require
 from common.log import log
 from common.storage.files import open_atomically, write_atomically
 from common.storage.ownership import Output
+from common.values import Values
 from input_pipeline import loader, opening, shards, summary
 from input_pipeline.dataset import FLIPPED, Dataset, unstack
 from input_pipeline.images import Shape
@@ -53,12 +54,13 @@ def _claim(out: epath.Path, manifest: Mapping[str, object]) -> None:
         require(before[field] == value, message)
 
 
-def _encoded(batch: Batch, encode: Encode | None, flip: bool, keep_pixels: bool) -> Batch:
+def _encoded(batch: Batch, encode: Encode | None, values: Values, flip: bool, keep_pixels: bool) -> Batch:
     if not encode:
         return batch
-    new = dict(encode({key: batch[key] for key in ("image", "caption") if key in batch}))
+    image = values.for_batch(batch["image"])
+    new = dict(encode({"image": image} | ({"caption": batch["caption"]} if "caption" in batch else {})))
     if "latent" in new and flip:
-        mirrored = encode({"image": np.ascontiguousarray(batch["image"][:, :, ::-1])})
+        mirrored = encode({"image": np.ascontiguousarray(image[:, :, ::-1])})
         new |= {FLIPPED + key: value for key, value in mirrored.items()}
     for key, value in new.items():
         with np.errstate(over="ignore"):
@@ -163,11 +165,13 @@ def prepare(
     summary.announce(data.source, as_trained, datasets["held_out"])
 
     for split, dataset in datasets.items():
-        to_store = functools.partial(_encoded, encode=encode, flip=dataset.flip, keep_pixels=keep_pixels)
+        to_store = functools.partial(
+            _encoded, encode=encode, values=train.spec.values, flip=dataset.flip, keep_pixels=keep_pixels
+        )
         mine = list(plans[split].items())[jax.process_index() :: jax.process_count()]
         to_do = {shard: chunks for shard, chunks in mine if not shards.index_if_whole(out, shard)}
         chunks = list(itertools.chain(*to_do.values()))
-        batches = loader.read_chunks(dataset, chunks)
+        batches = loader.read_chunks(dataclasses.replace(dataset, scales=False), chunks)
         total = sum(len(indices) for _, own in mine for _, indices in own)
         done = total - sum(len(indices) for _, indices in chunks)
         with tqdm(None, f"Preparing {split}", total, initial=done, unit="image", disable=not is_first_host) as bar:

@@ -1,7 +1,8 @@
 """The format of prepared data, and reading it.
 
 prepared.json               format_version, the settings, and once all is written, the report
-train-00000.array_record    one msgpack record for each example: key → text or (dtype, shape, bytes)
+train-00000.array_record    one msgpack record for each example: key → text or (dtype, shape, bytes);
+                            pixels have the files' type and units
 train-00000.json            that shard's names and shapes; written after it, so it marks the shard as whole
 empty_caption.npz           with a text encoder, its `text` and `text_mask` for "", with the padding
 """
@@ -54,7 +55,10 @@ def read_manifest(folder: epath.Path) -> dict[str, Any]:
     require(version <= FORMAT_VERSION, newer)
     parts = all(isinstance(manifest.get(key), dict) for key in ("settings", "spec", "shards"))
     require(parts, f"{folder / MANIFEST} is damaged. Copy it again, or prepare into a new folder.")
-    return manifest | ({"settings": migration.prepared_from_1(manifest["settings"])} if version == 1 else {})
+    if version == 1:
+        manifest["settings"] = migration.prepared_from_1(manifest["settings"])
+        manifest["spec"] = migration.spec_from_1(manifest["spec"])
+    return manifest
 
 
 def index_if_whole(folder: epath.Path, shard: str) -> dict[str, Any] | None:
@@ -139,6 +143,9 @@ def open_shards(folder: epath.Path, split: str, wanted: Mapping[str, object], fl
     sorted_shapes = np.array(shapes).reshape(-1, 2)[order]
     buckets = {(h, w): np.flatnonzero((sorted_shapes == (h, w)).all(1)) for h, w in settings["data.buckets"]}
     buckets = {shape: indices for shape, indices in buckets.items() if len(indices)}
-    spec = DataSpec(**manifest["spec"] | {"class_names": tuple(manifest["spec"]["class_names"])})
+    try:
+        spec = DataSpec.from_json(manifest["spec"])
+    except UserError as error:
+        raise UserError(f"In {folder / MANIFEST}, {error} Copy it again, or prepare into a new folder.") from None
     stored = {"encoders": settings["encoders"], "constants": _constants(folder), "fetch_flipped": fetch_flipped}
     return Dataset(spec, sorted(names), fetch, "shards", settings.items, digests, buckets, flip, **stored)

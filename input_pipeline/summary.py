@@ -10,15 +10,19 @@ from tqdm import tqdm
 
 from common.devices.parallel import describe_devices
 from common.log import log
-from input_pipeline import images, loader
+from common.values import Values
+from input_pipeline import loader, reading
 from input_pipeline.dataset import PIXELS, Dataset
-from input_pipeline.images import BadFile, ImageFile, Shape
+from input_pipeline.images import BadFile, Shape
 from input_pipeline.sources.files import some
 from input_pipeline.sources.listing import Listing
 
 GLANCED_AT = 64  # examples, before a run
 MOST_BLANK = 0.1  # of them; a few empty tiles or masks are usual
-_BLANK_CAUSES = "Transparency becomes white, so a white figure on it is lost. `inspect --out=x.png` shows them."
+_BLANK_CAUSES = (
+    "Transparency becomes white, so a white figure on it is lost, unless --config.data.channels=4 keeps it. "
+    "`inspect --out=x.png` shows them."
+)
 
 
 @dataclasses.dataclass
@@ -32,8 +36,13 @@ class Census:
     ranges: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # image or source → [channels, 2]
 
 
-def value_range(pixels: np.ndarray, so_far: np.ndarray | None) -> np.ndarray:
-    """Each channel's lowest and highest value [C, 2], in the files' units, over a batch and the earlier ones."""
+def value_range(pixels: np.ndarray, values: Values, so_far: np.ndarray | None) -> np.ndarray:
+    """Each channel's lowest and highest value [C, 2], in the files' units, over a batch and the earlier ones.
+
+    Measurements have theirs from before they were resized, or from the config.
+    """
+    if values.ranges:
+        return np.array(values.ranges)
     planes = pixels.reshape(-1, pixels.shape[-1]).T
     found = np.array([(plane.min(), plane.max()) for plane in planes])
     if so_far is None:
@@ -52,7 +61,7 @@ def take_census(dataset: Dataset, count: int | None = None) -> Census:
             census.labels.update(map(int, batch.get("label", ())))
             for key in batch.keys() & PIXELS:
                 pixels = batch[key]
-                census.ranges[key] = value_range(pixels, census.ranges.get(key))
+                census.ranges[key] = value_range(pixels, dataset.spec.sides[key][1], census.ranges.get(key))
                 is_blank = (pixels == pixels[:, :1, :1]).all((1, 2, 3))
                 census.blank.setdefault(key, []).extend(names[row] for row in np.flatnonzero(is_blank))
             bar.update(len(names) + len(bad))
@@ -76,7 +85,7 @@ def file_shapes(listing: Listing, indices: Iterable[int]) -> collections.Counter
     for index in tqdm(indices, "Measuring", leave=False, unit="image", delay=2):
         image = listing.example(index)["image"]
         with contextlib.suppress(BadFile):
-            shapes[images.upright_shape(image) if isinstance(image, ImageFile) else image.shape[:2]] += 1
+            shapes[reading.upright_shape(image, listing.found["image"].channels if listing.found else 0)] += 1
     return shapes
 
 
@@ -100,7 +109,9 @@ def describe_conditions(dataset: Dataset) -> str:
 def describe_size(dataset: Dataset) -> str:
     spec = dataset.spec
     size = f"{len(dataset.buckets)} shapes" if dataset.buckets else f"{spec.height} × {spec.width}"
-    return f"{size} with {spec.channels} channel{'s' * (spec.channels > 1)}"
+    ranges = np.array(spec.values.ranges)
+    units = f" of {spec.values.dtype} from {ranges.min():g} to {ranges.max():g}" if ranges.size else ""
+    return f"{size} with {spec.channels} channel{'s' * (spec.channels > 1)}{units}"
 
 
 def announce(source: str, train: Dataset, held_out: Dataset) -> None:

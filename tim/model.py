@@ -34,8 +34,11 @@ class Model(model.Model[TimPipeline]):
         guidance: float | None = None,
         sampler: str | None = None,
         noise: ArrayLike | None = None,
+        own_units: bool = False,
     ) -> np.ndarray:
         """Images [N, H, W, C] in [−1, 1]: one for each label or prompt, or `count` of them with those in a cycle.
+
+        With `own_units` they have the data's type and units instead.
 
         `noise` is the standard normal start, [N, H, W, C] or of the latents' shape; it also gives N and the size. A
         sampler that draws more noise on the way still takes that from `seed`.
@@ -48,7 +51,8 @@ class Model(model.Model[TimPipeline]):
             count = count or (None if np.size(np.array(prompts if labels is None else labels)) > 1 else rows)
             size = size or (height * self.pipeline.downscale, width * self.pipeline.downscale)
         requests = self._with_noise(self.requests(labels, prompts, count), noise, size)
-        return np.stack(self.images(requests, steps=steps, seed=seed, size=size, guidance=guidance, sampler=sampler))
+        images = np.stack(self.images(requests, steps=steps, seed=seed, size=size, guidance=guidance, sampler=sampler))
+        return self.run.data.values.restore(images) if own_units else images
 
     def predict(
         self, x: ArrayLike, t: ArrayLike, r: ArrayLike, condition: ArrayLike | Condition | None = None

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
-import numpy as np
 from etils import epath
 
-from anystep import binding, data, requests, runs
+from anystep import binding, data, image_sets, requests, runs
+from common.config import override
 from common.data import Batch, to_uint8
 from common.errors import require
-from common.evaluation.features import FEATURES, default_features
-from common.evaluation.image_sets import ImageSet, read_npz
+from common.evaluation.features import FEATURES, default_features, features_of_width
+from common.evaluation.image_sets import ImageSet
 from common.evaluation.scoring import Scorer
 from common.log import log
 from common.reporting.plots import line_plot
@@ -22,13 +22,14 @@ from common.reporting.tables import markdown_table
 from common.sampling.model import Model
 from common.storage.jsonl import append_line, read_lines
 from common.storage.workdir import HUB_PREFIX, Run
-from input_pipeline import loader, opening
+from common.values import Values
+from configs import base
+from input_pipeline import loader
 from input_pipeline.dataset import Dataset
-from input_pipeline.images import unopened
-from input_pipeline.sources import files
 
 SAMPLES_PER_SOURCE = 4  # AFD needs several
 RECORD = "evaluations.jsonl"
+ABOUT_FILES = ("data.value_range", "data.channels", "data.pixels")  # the fields that --samples takes
 
 Result = dict[str, Any]  # a JSON line
 
@@ -49,9 +50,12 @@ def run(
     require(bool(workdir) != bool(samples), "evaluate needs either --workdir, or --samples with --reference.")
     if samples:
         require(reference, "--samples needs a --reference to score against.")
-        unused = steps or count or seed or guidance or sampler or overrides
-        require(not unused, "--samples are scored whole and as they are. Give only --reference and --features.")
-        report(iter([_score_files(samples, str(reference), features)]))
+        unused = steps or count or seed or guidance or sampler or overrides.keys() - set(ABOUT_FILES)
+        require(
+            not unused,
+            "--samples are scored whole and as they are. Give only --reference, --features and data.value_range.",
+        )
+        report(iter([_score_files(samples, str(reference), features, overrides)]))
         return
     flags = {"evaluate_steps": steps and runs.whole_numbers(steps, "steps"), "evaluate_count": count}
     fields = {field: x for field, x in (flags | {"features": features, "sampler": sampler}).items() if x}
@@ -81,17 +85,16 @@ def scorer(
     config, spec = run.config, run.data
     dataset = open_split() if requests.needs_data(run) or not reference else None
     if reference:
-        images = _image_set(reference, spec.channels)
+        images = image_sets.read(reference, spec.channels, spec.values)
     else:
         assert dataset
         has_pixels = "image" in next(requests.examples(dataset, 1))
         require(has_pixels, f"{config.data.source} holds latents alone. Give the images as --reference.")
         description = f"{config.data.source} ({config.evaluate_split})"
-        images = ImageSet(
-            description, dataset.fingerprint, lambda: map(_as_pixels, loader.ordered_batches(dataset, 64))
-        )
-    automatic = default_features(spec.height, spec.width, spec.channels)
-    judge = Scorer(automatic if config.features == "auto" else config.features, images)
+        batches = functools.partial(loader.ordered_batches, dataset, 64)
+        images = ImageSet(description, dataset.fingerprint, lambda: ({"image": batch["image"]} for batch in batches()))
+        images = images._replace(value_range=spec.values.ranges)
+    judge = Scorer(_features(config.features, images, (spec.height, spec.width, spec.channels)), images)
     judge.read_reference()  # now, not hours into training
 
     def score(model: Model, seed: int = 0, guidance: float | None = None) -> Iterator[Result]:
@@ -107,7 +110,8 @@ def scorer(
         }
         for steps, asked in {sampling.calls(asked): asked for asked in config.evaluate_steps}.items():
             wanted = requests.for_run(run, dataset, config.evaluate_count, SAMPLES_PER_SOURCE)
-            result = judge.score(map(_as_pixels, model.generate(wanted, steps=asked, seed=seed, guidance=guidance)))
+            made = model.generate(wanted, steps=asked, seed=seed, guidance=guidance)
+            result = judge.score(_as_written(batch, spec.values) for batch in made)
             result = {"steps": steps} | result | {"protocol": result["protocol"] | protocol}
             if workdir and jax.process_index() == 0:
                 try:
@@ -152,42 +156,37 @@ def _plot_quality(workdir: epath.Path, protocol: Result) -> None:
     line_plot(workdir / "quality.png", series, x_label="Training steps", y_label=label, log_y=True)
 
 
-def _as_pixels(batch: Batch) -> Batch:
-    pixels = {"image": to_uint8(batch["generated" if "generated" in batch else "image"])}
+def _features(chosen: str, reference: ImageSet, shape: tuple[int, ...]) -> str:
+    if chosen != "auto":
+        return chosen
+    if reference.has_images:
+        return default_features(shape[0], shape[1], shape[2], measured=bool(reference.value_range))
+    width = len(reference.inception_statistics()["mu"])
+    found = features_of_width(width, shape)
+    require(found, f"{reference.description} holds statistics of {width} features. Say which with --features.")
+    return str(found)
+
+
+def _as_written(batch: Batch, values: Values) -> Batch:
+    """What `sample` would write is what is scored."""
+    pixels = {"image": values.for_batch(values.restore(batch["generated"]))}
     if "target" in batch:
-        pixels |= {"target": to_uint8(batch["target"]), "source_id": batch["source_id"]}
+        target = to_uint8(batch["target"]) if values.is_bytes else batch["target"]
+        pixels |= {"target": target, "source_id": batch["source_id"]}
     return pixels
 
 
-def _score_files(samples: str, reference: str, features: str | None) -> Result:
-    stored = [next(read_npz(path).batches())["image"].shape[-1] for path in (samples, reference) if _is_npz(path)]
-    channels = max(stored or [opening.channels_of(samples), opening.channels_of(reference)])
-    images = _image_set(samples, channels)
-    features = features or default_features(*next(images.batches())["image"].shape[1:])
-    result = Scorer(features, _image_set(reference, channels)).score(images.batches())
+def _score_files(samples: str, reference: str, features: str | None, fields: Mapping[str, str]) -> Result:
+    channels, values = image_sets.shared_values(samples, reference, override(base.tim(), fields).data)
+    images, against = (image_sets.read(path, channels, values) for path in (samples, reference))
+    judge = Scorer(_features(features or "auto", against, next(images.batches())["image"].shape[1:]), against)
+    batches = images.batches()
+    if image_sets.are_pairs(samples, reference, channels):
+        batches = (
+            batch | {"target": target["image"]} for batch, target in zip(batches, against.batches(), strict=True)
+        )
+    result = judge.score(batches)
     return result | {"protocol": result["protocol"] | {"samples": samples}}
-
-
-def _is_npz(path: str) -> bool:
-    return path.lower().endswith(".npz")
-
-
-def _image_set(path: str, channels: int) -> ImageSet:
-    """An .npz, or the images in a folder as they are."""
-    if _is_npz(path):
-        return read_npz(files.expand(path))
-
-    def batches() -> Iterator[Batch]:
-        return ({"image": pixels[np.newaxis]} for _, pixels in opening.read_sources(path, channels))
-
-    fingerprint = []
-    for name, file in files.find_images(path).items():
-        try:
-            stat = epath.Path(file).stat()
-        except OSError as error:
-            raise unopened(file, error) from None
-        fingerprint.append((name, stat.length, stat.mtime))
-    return ImageSet(path, ascii((str(files.expand(path).resolve()), channels, fingerprint)), batches)
 
 
 def report(results: Iterator[Result]) -> None:

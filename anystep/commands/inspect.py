@@ -80,7 +80,9 @@ def _described(train: Dataset, listing: Listing | None, trained: Census, held: C
     rows["Read as"] = summary.describe_size(train)
     for key, name in ("image", "Value range"), ("source", "Source range"):
         if key in trained.ranges:
-            rows[name] = ", ".join(f"{low:g} to {high:g}" for low, high in trained.ranges[key])
+            values = spec.sides[key][1]
+            kind = f"{values.dtype}{' ids' * (values.kind == 'ids')}{' with alpha' * values.alpha}"
+            rows[name] = ", ".join(f"{low:g} to {high:g}" for low, high in trained.ranges[key]) + f" ({kind})"
     return rows | {"Bad files": f"{len(trained.bad_files) + len(held.bad_files):,}"}
 
 
@@ -90,13 +92,16 @@ def _sheet(train: Dataset, config: ConfigDict) -> np.ndarray:
     with contextlib.closing(loader.train_batches(train, batch_size=config.batch_size, seed=config.seed)) as batches:
         while len(examples) < count:
             examples += unstack(next(batches))
-    cells, titles = list[np.ndarray](), list[str]()
+    cells, titles, spec = list[np.ndarray](), list[str](), train.spec
     for example in examples[:count]:
         if "source" in example:
-            cells += example["source"], example["image"]
+            cells += (
+                pictures.viewable(example["source"], spec.source_values),
+                pictures.viewable(example["image"], spec.values),
+            )
             titles += "source", "target"
         else:
-            cells.append(example["image"])
+            cells.append(pictures.viewable(example["image"], spec.values))
             has_class = "label" in example
             title = lettering.class_title(train.spec.class_names, example["label"]) if has_class else ""
             titles.append(example.get("caption", title))

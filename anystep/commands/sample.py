@@ -1,4 +1,4 @@
-"""`sample`: images from a workdir, as PNGs or one .npz."""
+"""`sample`: images from a workdir, as a folder of files, one picture or one .npz."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ from etils import epath
 from anystep import runs
 from bridge.model import Model as BridgeModel
 from common.config import sides
-from common.data import Batch, to_float, to_uint8
+from common.data import Batch
 from common.errors import at_most, require
 from common.log import log
 from common.reporting import lettering, pictures
@@ -73,14 +73,15 @@ def run(
     if suffix == ".png":
         at_most(limits.IMAGES_ON_A_SHEET, "The number of images in one .png", total or 0)
 
-    batches = _as_pixels(model, model.generate(wanted, **options), total)
+    batches = _as_pixels(model, model.generate(wanted, **options), total, suffix == ".png")
     if jax.process_index():
         written = sum(len(batch["image"]) for batch in batches)  # every host computes, and the first writes
     elif suffix in (".png", ".npz"):
         write = outputs.write_sheet if suffix == ".png" else outputs.write_npz
         written = write(output, batches, model.run.data.class_names)
     else:
-        written = outputs.write_pngs(output, batches, options | {"workdir": workdir, "checkpoint_step": model.step})
+        settings = options | {"workdir": workdir, "checkpoint_step": model.step}
+        written = outputs.write_files(output, batches, model.run.data.values, settings)
     log.info("Wrote %d images to %s.", written, output.path)
 
 
@@ -112,9 +113,12 @@ def _tim_requests(
 
 
 def _read(found: dict[str, str], model: Model) -> Named:
-    from input_pipeline.opening import read_images
+    from input_pipeline.images import ImageFile, to_array
+    from input_pipeline.reading import decode
 
-    return ((name, to_float(pixels)) for name, pixels in read_images(found, model.run.data.source_channels))
+    channels, values = model.run.data.sides["source"]
+    for name, file in found.items():
+        yield name, values.scale(to_array(decode(ImageFile(file), channels, values)))
 
 
 def _held_out(model: Model, workdir: str, overrides: Mapping[str, str], accept_changed_data: bool) -> Named:
@@ -125,15 +129,24 @@ def _held_out(model: Model, workdir: str, overrides: Mapping[str, str], accept_c
 
 
 def _bridge_requests(model: BridgeModel, named: Named, repeats: int, size: tuple[int, int] | None) -> Iterator[Batch]:
+    warned: set[str] = set()
     for number, (name, source) in enumerate(named):
-        row = model.request(source, size) | {"source_id": np.int32(number)}
+        row = model.request(source, size)
+        model.warn_if_unlike(row["source"], name, warned)
+        row["source_id"] = np.int32(number)
         for repeat in range(repeats):
             yield row | {"name": f"{name}_{repeat:0{len(str(repeats - 1))}d}" if repeats > 1 else name}
 
 
-def _as_pixels(model: Model, batches: Iterator[Batch], total: int | None) -> Iterator[Batch]:
+def _as_pixels(model: Model, batches: Iterator[Batch], total: int | None, to_look_at: bool) -> Iterator[Batch]:
+    values = model.run.data.values
+
+    def pixels(image: np.ndarray) -> np.ndarray:
+        restored = values.restore(image)
+        return pictures.viewable(values.for_batch(restored), values) if to_look_at else restored
+
     with tqdm.tqdm(total=total, unit="image", delay=2, disable=jax.process_index() > 0 or None) as bar:
         for batch in batches:
             images = model.results(batch) if isinstance(model, BridgeModel) else batch["generated"]
-            yield batch | {"image": [to_uint8(image) for image in images]}
+            yield batch | {"image": list(map(pixels, images))}
             bar.update(len(images))

@@ -11,9 +11,10 @@ from ml_collections import ConfigDict
 
 from anystep import binding, data, requests, runs
 from anystep.commands import evaluate
+from bridge import likeness
 from common.arrays import Params
 from common.config import override
-from common.data import Batch
+from common.data import Batch, DataSpec, to_float
 from common.errors import require
 from common.log import log
 from common.pipeline import Pipeline
@@ -26,6 +27,7 @@ from input_pipeline.dataset import Dataset
 from input_pipeline.sources.listing import Listing
 
 EXAMPLES_FOR_STATISTICS = 2000
+SOURCES_FOR_STATISTICS = 128
 
 
 def run(
@@ -47,9 +49,12 @@ def run(
     earlier = continuing.earlier_run(config, folder)
     if earlier:
         dataclasses.replace(earlier, config=config).require_plugins(binding.tables(config))
-    dataset, held_out, record_data = data.for_training(config, folder, stored_source, accept_changed_data, listing)
+    dataset, held_out, record_data = data.for_training(
+        config, folder, stored_source, accept_changed_data, listing, earlier
+    )
+    spec = _with_source_statistics(dataset, earlier if has_checkpoint(folder) else None)
     examples = requests.examples(dataset, EXAMPLES_FOR_STATISTICS)
-    pipeline = runs.build(runs.pipeline_class(config).fitted(Run(config, dataset.spec), examples, earlier))
+    pipeline = runs.build(runs.pipeline_class(config).fitted(Run(config, spec), examples, earlier))
     pipeline.run = run = binding.settled(pipeline)
     pipeline.stored = dataset.constants
     trainer = Trainer(pipeline)
@@ -85,6 +90,14 @@ def run(
     if config.sample_every:
         log.info("Samples at %s steps are in %s.", config.sample_steps, folder / "samples" / "latest.png")
     return 0
+
+
+def _with_source_statistics(dataset: Dataset, resumed: Run | None) -> DataSpec:
+    if not dataset.spec.source_channels:
+        return dataset.spec
+    sources = (to_float(example["source"]) for example in requests.examples(dataset, SOURCES_FOR_STATISTICS))
+    statistics = resumed.data.source_statistics if resumed else likeness.statistics(sources)
+    return dataclasses.replace(dataset.spec, source_statistics=statistics)
 
 
 def _check_data(pipeline: Pipeline, dataset: Dataset) -> None:

@@ -46,14 +46,18 @@ class Scorer:
     def score(self, batches: Iterable[Batch]) -> dict[str, Any]:
         """The metrics by name, with the `count`, the `protocol` and perhaps a `warning`.
 
-        Batches hold `image`, uint8 [B, H, W, C]. With `source_id` [B] they also get AFD, and with a `target` like
-        `image`, MSE, PSNR and SSIM.
+        Batches hold `image` [B, H, W, C], uint8 or float32 with the data's range at ±1. With `source_id` [B] they also
+        get AFD, and with a `target` like `image`, MSE, PSNR and SSIM. A reference without images gives no KID,
+        precision or recall.
         """
         reference = self._reference  # first, so that a bad one costs no sampling
         rows: dict[str, list[np.ndarray]] = collections.defaultdict(list)
         moments: dict[str, metrics.Moments] = {}
         shapes = set(map(tuple, reference["shapes"].tolist()))
         for outputs in self._embed(_noting_pairs(batches, rows), "The samples", moments, shapes):
+            width, stored = outputs["features"].shape[1], len(reference["features_mean"])
+            other = f"{self.reference.description} holds statistics of {stored} features, and {self.network.name} has"
+            require(width == stored, f"{other} {width}. Give the --features that they were made with.")
             for name in outputs.keys() - {"spatial"}:
                 rows[name].append(outputs[name])
         columns = {name: np.concatenate(rows.pop(name)) for name in list(rows)}
@@ -63,13 +67,17 @@ class Scorer:
         distances = {
             name: metrics.frechet(moments[name], reference[f"{name}_mean"], reference[f"{name}_root"])
             for name in moments
+            if f"{name}_mean" in reference
         }
         scores: dict[str, float | str | None] = {"frechet": distances["features"]}
         if self.network.name == "inception":
-            inception_score = metrics.inception_score(columns["logits"])
-            scores |= {"fid": distances["features"], "sfid": distances["spatial"], "inception_score": inception_score}
-        reference_cloud = metrics.Cloud(*(reference[name] for name in metrics.Cloud._fields))
-        scores |= metrics.kid_precision_recall(metrics.cloud(columns["features"]), reference_cloud)
+            scores |= {"fid": distances["features"]} | (
+                {"sfid": distances["spatial"]} if "spatial" in distances else {}
+            )
+            scores["inception_score"] = metrics.inception_score(columns["logits"])
+        if self.reference.has_images:
+            reference_cloud = metrics.Cloud(*(reference[name] for name in metrics.Cloud._fields))
+            scores |= metrics.kid_precision_recall(metrics.cloud(columns["features"]), reference_cloud)
         if "source_id" in columns and (afd := metrics.afd(columns["features"], columns["source_id"])) is not None:
             scores["afd"] = afd
         if "mse" in columns:
@@ -81,22 +89,23 @@ class Scorer:
                 f"{fewest} {'samples' if fewest == count else 'reference images'} are too few for {width} features: "
                 f"the Fréchet distance is biased upwards. Use at least {2 * width}, or read KID, which is unbiased."
             )
-        return scores | {"protocol": self._protocol(count)}
+        return scores | {"protocol": self._protocol(count, max(shape[-1] for shape in shapes))}
 
     def read_reference(self) -> int:
         """Reads it now, if it was not yet. Returns its size."""
         return int(self._reference["count"])
 
-    def _protocol(self, count: int) -> dict[str, str | int]:
+    def _protocol(self, count: int, channels: int) -> dict[str, object]:
         return {
             "version": PROTOCOL_VERSION,
             "features": self.network.name,
             "feature_weights": self.network.weights_digest,
             "resizing": self.network.resizing,
+            "value_range": [list(pair) for pair in self.reference.value_range or [(0, 255)] * channels],
             "count": count,
             "reference": self.reference.description,
             "reference_fingerprint": _digest(self.reference.fingerprint)[:16],
-            "reference_count": self.read_reference(),
+            "reference_count": self.read_reference() or None,
             "reference_statistics": "stored" if self._reference["stored"] else "computed",
         }
 
@@ -119,6 +128,8 @@ class Scorer:
         return summary
 
     def _summarise_reference(self) -> Arrays:
+        if not self.reference.has_images:
+            return _summary_of_statistics(self.reference.inception_statistics())
         moments: dict[str, metrics.Moments] = {}
         shapes: set[tuple[int, ...]] = set()
         stored = self.reference.inception_statistics() if self.network.name == "inception" else {}
@@ -142,8 +153,10 @@ class Scorer:
         def images() -> Iterator[np.ndarray]:
             for batch in batches:
                 pixels = np.asarray(batch["image"])
-                valid = pixels.dtype == np.uint8 and pixels.ndim == 4
-                require(valid, f"{subject} must be uint8 [count, height, width, channels], not {pixels.dtype}.")
+                valid = pixels.dtype in (np.uint8, np.float32) and pixels.ndim == 4
+                require(
+                    valid, f"{subject} must be uint8 or float32 [count, height, width, channels], not {pixels.dtype}."
+                )
                 shapes.add(pixels.shape[1:])
                 mixed = f"The features {self.network.name!r} need images of one shape, not {sorted(shapes)}."
                 require(self.network.resizing != "none" or len(shapes) == 1, f"{mixed} Resize them, or use inception.")
@@ -159,6 +172,14 @@ class Scorer:
         require(count > metrics.NEIGHBOURS, f"{subject}: a score needs {metrics.NEIGHBOURS + 1} images, not {count}.")
 
 
+def _summary_of_statistics(stored: Arrays) -> Arrays:
+    summary = {"count": np.array(0), "shapes": np.zeros((0, 3), int), "stored": np.array(True)}
+    for name, (mean, covariance) in GAUSSIANS.items():
+        if {mean, covariance} <= stored.keys():
+            summary |= {f"{name}_mean": stored[mean], f"{name}_root": metrics.covariance_root(stored[covariance])}
+    return summary
+
+
 def _noting_pairs(batches: Iterable[Batch], rows: dict[str, list[np.ndarray]]) -> Iterator[Batch]:
     """Passes batches on, keeping in `rows` the few numbers an image that the paired metrics need."""
     longest: dict[tuple[int, ...], int] = {}  # of the batches so far, for each shape of image
@@ -169,7 +190,10 @@ def _noting_pairs(batches: Iterable[Batch], rows: dict[str, list[np.ndarray]]) -
         if "target" in batch:
             image, target = batch["image"], batch["target"]
             alike = (target.shape, target.dtype) == (image.shape, image.dtype)
-            require(alike, f"Targets must be uint8 {image.shape} like their images, not {target.dtype} {target.shape}.")
+            require(
+                alike,
+                f"Targets must be {image.dtype} {image.shape} like the images, not {target.dtype} {target.shape}.",
+            )
             longest[image.shape[1:]] = size = max(len(image), longest.get(image.shape[1:], 0))
             pair = [to_float(pixels[padded_indices(len(image), size)]) for pixels in (image, target)]
             for name, metric in (("mse", metrics.mse), ("ssim", metrics.ssim)):

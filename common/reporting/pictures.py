@@ -1,5 +1,6 @@
 """Labelled grids of images."""
 
+import colorsys
 import io
 import math
 from collections.abc import Mapping, Sequence
@@ -8,20 +9,38 @@ from typing import Unpack
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
-from common.data import Batch, to_uint8
+from common.data import Batch, to_float, to_uint8
 from common.reporting import lettering
 from common.sampling.model import Model, Options
 from common.storage.ownership import picture_signature
+from common.values import Values
 
 SMALLEST_CELL = 48
 GAP = 2
+CHEQUER = 4  # pixels
 SHEET_GREY = (224, 224, 224)  # against which white images show
 MOST_FRAMES = 11
 LONGEST_LABEL = 24  # characters beside a row
 
 
+def viewable(image: np.ndarray, values: Values) -> np.ndarray:
+    """A batch's image [H, W, C] → uint8 grey or RGB. Other channels are overlaid, each in a hue of its own."""
+    channels = image.shape[-1]
+    if channels in (1, 3):
+        return to_uint8(image)
+    levels = (to_float(image).clip(-1, 1) + 1) / 2
+    if values.alpha:
+        rows, columns = np.indices(image.shape[:2])[..., None] // CHEQUER
+        ground = np.where((rows + columns) % 2, 0.6, 0.8)  # against which white and black both show
+        shown = levels[..., :-1] * levels[..., -1:] + ground * (1 - levels[..., -1:])
+    else:
+        hues = np.array([colorsys.hsv_to_rgb(channel / channels, 1, 1) for channel in range(channels)])
+        shown = levels @ (hues / hues.sum(0))
+    return to_uint8(2 * shown - 1)
+
+
 def grid(rows: Mapping[str, Sequence[np.ndarray] | np.ndarray], titles: Sequence[str] = ()) -> np.ndarray:
-    """Each entry is a label and a row of float images, shown at the size of the first. Returns uint8 RGB.
+    """Each entry is a label and a row of grey or RGB images, shown at the size of the first. Returns uint8 RGB.
 
     `titles` go under the columns.
     """
@@ -79,17 +98,21 @@ def titles_of(model: Model, requests: Sequence[Batch]) -> list[str]:
 def by_steps(model: Model, requests: list[Batch], step_counts: Sequence[int]) -> np.ndarray:
     """The same noise at several step counts, between the sources and the targets if the requests have them."""
     calls = dict.fromkeys(model.pipeline.chosen_sampling().calls(steps) for steps in step_counts)
-    made = {f"{steps} step{'s' * (steps > 1)}": model.images(requests, steps=steps) for steps in calls}
-    sources, targets = (
-        {name: [row[name] for row in requests]} if name in requests[0] else {} for name in ("source", "target")
+    rows = {f"{steps} step{'s' * (steps > 1)}": model.images(requests, steps=steps) for steps in calls}
+    rows |= {"target": [row["target"] for row in requests]} if "target" in requests[0] else {}
+    spec = model.run.data
+    sources = (
+        {"source": [viewable(row["source"], spec.source_values) for row in requests]} if spec.source_channels else {}
     )
-    return grid(sources | made | targets, titles_of(model, requests))
+    shown = {label: [viewable(image, spec.values) for image in row] for label, row in rows.items()}
+    return grid(sources | shown, titles_of(model, requests))
 
 
 def sampling_path(model: Model, requests: list[Batch], **options: Unpack[Options]) -> np.ndarray:
     """One row for each request: the sampler's state from its start to the image, as in SDB's Fig. 9-13."""
     shares = np.linspace(0, 1, min(options["steps"] + 1, MOST_FRAMES))
-    frames = [model.images(requests, **options | {"until": share}) for share in shares]
+    states = (model.images(requests, **options | {"until": share}) for share in shares)
+    frames = [[viewable(image, model.run.data.values) for image in images] for images in states]
     titles = titles_of(model, requests) or [""] * len(requests)
     paths = enumerate(zip(titles, zip(*frames, strict=True), strict=True), 1)
     return grid({f"{title[:LONGEST_LABEL]} {number}".strip(): path for number, (title, path) in paths})

@@ -67,7 +67,8 @@ class Model(Generic[P]):
             movable = fields_where(run.config, lambda field: field.movable)
             for field in flatten(fields).keys() - fields_where(run.config, lambda field: field.resumable) - movable:
                 message = f"The config field {field} is part of the trained model. Leave it out."
-                require(field.startswith("data."), message)
+                gives_meaning = field.endswith(("pixels", "value_range")) and run.config[field] != stored.config[field]
+                require(field.startswith("data.") and not gives_meaning, message)
             for field in fields.keys() & movable:
                 alike = parse(run.config[field], field).name == parse(stored.config[field], field).name
                 message = f"The model's {field} is {stored.config[field]}. Give another copy of it, or leave it out."

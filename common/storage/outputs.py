@@ -1,4 +1,4 @@
-"""Writes samples: as an archive, as a folder of pictures, or as one picture."""
+"""Writes samples: as an archive, as a folder of images, or as one picture."""
 
 import concurrent.futures
 import math
@@ -14,7 +14,9 @@ from common.errors import at_most, require
 from common.reporting.lettering import class_title
 from common.reporting.pictures import png_bytes, sheet, titled_sheet
 from common.storage.files import open_atomically, write_atomically
+from common.storage.image_files import encoded
 from common.storage.ownership import Output, archive_signature, make_folders
+from common.values import Values
 from configs import limits
 
 
@@ -25,7 +27,7 @@ def write_npz(out: Output, batches: Iterable[Batch], class_names: Sequence[str] 
     with tempfile.TemporaryFile() as pixels:
         for batch in batches:
             for image in batch["image"]:
-                shapes.add(image.shape)
+                shapes.add((image.dtype.str, image.shape))
                 require(len(shapes) == 1, "An .npz holds images of one size. Give a folder as --out.")
                 pixels.write(image.tobytes())
                 count += 1
@@ -33,9 +35,10 @@ def write_npz(out: Output, batches: Iterable[Batch], class_names: Sequence[str] 
                 if key in batch:
                     columns.setdefault(name, []).extend(batch[key])
         out.require_replaceable_file()
+        dtype, shape = shapes.pop()
         with open_atomically(out.path) as file, zipfile.ZipFile(file, "w") as archive:
             with archive.open("arr_0.npy", "w", force_zip64=True) as member:
-                header = {"descr": "|u1", "fortran_order": False, "shape": (count, *shapes.pop())}
+                header = {"descr": dtype, "fortran_order": False, "shape": (count, *shape)}
                 np.lib.format.write_array_header_1_0(member, header)
                 pixels.seek(0)
                 shutil.copyfileobj(pixels, member)
@@ -47,13 +50,13 @@ def write_npz(out: Output, batches: Iterable[Batch], class_names: Sequence[str] 
     return count
 
 
-def write_pngs(out: Output, batches: Iterable[Batch], settings: Mapping[str, object]) -> int:
+def write_files(out: Output, batches: Iterable[Batch], values: Values, settings: Mapping[str, object]) -> int:
     """One file for each `name`. A batch is written while the next is made."""
     count = 0
     with out.replacing(settings) as staging, concurrent.futures.ThreadPoolExecutor() as threads:
 
         def write(name: str, image: np.ndarray) -> None:
-            (staging / f"{name}.png").write_bytes(png_bytes(image))
+            (staging / f"{name}.{values.format}").write_bytes(encoded(image, values))
 
         pending: Iterable[None] = ()
         for batch in batches:

@@ -1,6 +1,5 @@
 """The rules for going on from stored weights: resuming a run, and fine-tuning from one."""
 
-import dataclasses
 import shlex
 from collections.abc import Collection, Iterable
 
@@ -63,7 +62,7 @@ def check_resumable(workdir: epath.Path, stored: Run, run: Run) -> None:
     if flags := _flags_to_match(stored, run, fields_where(run.config, lambda field: not field.resumable) - movable):
         fix = "To resume it as it was, leave out --config=FILE and those flags. Or use a new workdir."
         raise UserError(f"{workdir} was trained with {flags}. {fix}")
-    for field, value in dataclasses.asdict(stored.data).items():
+    for field, value in vars(stored.data).items():
         message = f"The data's {field} has changed since {workdir} began. Restore the data, or use a new workdir."
         require(getattr(run.data, field) == value, message)
 

@@ -8,13 +8,14 @@ from numpy.typing import ArrayLike
 
 from common.errors import UserError, at_most, require
 from common.log import log
+from common.values import DTYPES
 from configs import limits
 from input_pipeline.dataset import PIXELS
+from input_pipeline.measurements import native
 from input_pipeline.sources.listing import Listing
 
 SOURCE = "given_in_python"  # what data.source then says
 KEYS = (*PIXELS, "label", "caption")
-FARTHEST = 1.5  # a float pixel may overshoot ±1 a little, as resizing makes it
 
 
 class Indexable(Protocol):
@@ -31,7 +32,7 @@ def absent() -> Listing:
     raise UserError(f"This run's data was given in Python, and only its held-out split is in the workdir. {fix}")
 
 
-def listed(data: Data, class_names: Sequence[str] = ()) -> Listing:
+def listed(data: Data, class_names: Sequence[str] = (), channels: int = 0) -> Listing:
     """An example is a dict, an (image, label) pair or an image. Without `class_names`, every label is read now."""
     require(isinstance(data, Mapping) or hasattr(data, "__len__"), "data must be a dict of arrays, or have a length.")
     lengths = {len(column) for column in data.values()} if isinstance(data, Mapping) else {len(data)}
@@ -60,7 +61,7 @@ def listed(data: Data, class_names: Sequence[str] = ()) -> Listing:
         found = raw(int(index))
         require(found.keys() == first.keys(), f"Example {index} has {list(found)}, and the first {list(first)}.")
         for key in found.keys() & PIXELS:
-            found[key] = _checked(np.atleast_3d(np.asarray(found[key]))[None], key)[0]
+            found[key] = _checked(np.atleast_3d(np.asarray(found[key])), key, channels)
         if "label" in found:
             label = _labels([found["label"]])[0]
             require(label in numbers, f"The label of example {index}, {label!r}, is not among the class_names.")
@@ -68,8 +69,6 @@ def listed(data: Data, class_names: Sequence[str] = ()) -> Listing:
         return found | ({"caption": str(found["caption"])} if "caption" in found else {})
 
     looked_at = [example(index)["image"] for index in np.unique(np.linspace(0, count - 1, 64, dtype=int))]
-    if looked_at[0].dtype != np.uint8 and min(image.min() for image in looked_at) >= 0:
-        log.warning("No pixel is negative, and black is −1. If these images are in [0, 1], pass 2 * images - 1.")
     shapes = {image.shape[:2] for image in looked_at}
     return Listing(
         [f"{index:09d}" for index in range(count)],
@@ -104,11 +103,14 @@ def _class_names(column: Indexable) -> tuple[str, ...]:
     return tuple(map(str, range(int(max(labels)) + 1)))
 
 
-def _checked(images: np.ndarray, key: str) -> np.ndarray:
-    shaped = images.ndim == 4 and images.shape[-1] in (1, 3)
-    require(shaped, f"Each {key} must be [height, width, 1 or 3], not {images.shape[1:]}. Put the channels last.")
-    if images.dtype != np.uint8:
-        fits = images.dtype.kind == "f" and np.abs(images).max() <= FARTHEST
-        found = f"{images.dtype} from {images.min()} to {images.max()}"
-        require(fits, f"Each {key} must be uint8, or floats in [−1, 1], not {found}. Convert it.")
-    return images if images.dtype == np.uint8 else images.astype(np.float32)
+def _checked(image: np.ndarray, key: str, channels: int) -> np.ndarray:
+    """More `channels` than an image has rows or columns are believed only if the config says so."""
+    last = image.ndim == 3 and (image.shape[-1] in (1, 2, 3, 4, channels) or image.shape[-1] < min(image.shape[:2]))
+    fix = "Put the channels last, or if they are, give their number as data.channels."
+    require(last and image.size, f"Each {key} must be [height, width, channels], not {image.shape}. {fix}")
+    if image.dtype.name == "bfloat16":
+        image = image.astype(np.float32)
+    require(image.dtype.name in (*DTYPES, "bool"), f"Each {key} must hold real numbers, not {image.dtype}. Convert it.")
+    finite = image.dtype.kind != "f" or np.isfinite(image).all()
+    require(finite, f"Each {key} must be free of nan and inf. Fill those with a number, as np.nan_to_num does.")
+    return native(image)

@@ -16,7 +16,7 @@ from input_pipeline.sources.files import (
     expand,
     folder_of,
     for_each_file,
-    is_image,
+    images_among,
     name_images,
     open_binary,
     some,
@@ -73,9 +73,8 @@ def scan(path: str) -> Contents:
     require(root.exists(), f"{root} does not exist. Check the path.")
     require(root.is_dir(), f"{path} is a file. Set data.source to a folder of images.")
     tree = walk(root, surely_files=(*IMAGE_SUFFIXES, ".txt"))
-    images, others = list[str](), list[str]()
-    for file in tree.files:
-        (images if is_image(file) else others).append(file)
+    images = images_among(tree.files)
+    others = list(set(tree.files).difference(images))
     own = _own_pictures(root, images)
     passed_over = sorted([*tree.outputs, *own])
     notes = (f"Left out what anystep wrote: {some(passed_over, 3)}.",) if passed_over else ()

@@ -23,7 +23,7 @@ T = TypeVar("T")
 ListFiles = Callable[[epath.Path, float], list[str]]  # (folder, levels) → relative paths
 
 # HEIC needs a Pillow plug-in. It is here so that such photos are reported, not passed over in silence.
-IMAGE_SUFFIXES = tuple(".jpg .jpeg .jfif .png .webp .bmp .tif .tiff .gif .ppm .pgm .avif .heic".split())
+IMAGE_SUFFIXES = tuple(".jpg .jpeg .jfif .png .webp .bmp .tif .tiff .gif .ppm .pgm .avif .heic .npy".split())
 _WILDCARD = r"\*|\?|\[[^\]/]+\]"
 _ESCAPED = r"\[[*?[]\]"  # as glob.escape writes a character that stands for itself
 SLOW_SECONDS = 2e-4  # for a file, above which threads pay
@@ -31,6 +31,16 @@ SLOW_SECONDS = 2e-4  # for a file, above which threads pay
 
 def is_image(file: str) -> bool:
     return file.lower().endswith(IMAGE_SUFFIXES)
+
+
+def images_among(files: Iterable[str]) -> list[str]:
+    """Arrays that lie beside pictures, or are a few among them, are labels, depths or features."""
+    images = list(filter(is_image, files))
+    arrays = {file for file in images if file.lower().endswith(".npy")}
+    with_pictures = {folder_of(file) for file in images if file not in arrays} if arrays else set()
+    apart = {file for file in arrays if folder_of(file) not in with_pictures}
+    kept = apart if 5 * len(apart) >= len(images) - len(arrays) else set()
+    return [file for file in images if file not in arrays or file in kept]
 
 
 def expand(path: epath.PathLike) -> epath.Path:
@@ -91,7 +101,7 @@ def unique_names(stems_and_paths: Iterable[tuple[str, str]]) -> dict[str, str]:
 
 def name_images(folder: epath.Path, files: Iterable[str]) -> dict[str, str]:
     root = str(folder)
-    return unique_names((stem(file), f"{root}/{file}") for file in files if is_image(file))
+    return unique_names((stem(file), f"{root}/{file}") for file in images_among(files))
 
 
 def _wildcard_part(pattern: str, name: str) -> str:
@@ -164,7 +174,10 @@ def find_images(path: str, name_by_wildcards: bool = False, list_files: ListFile
         root, patterns = before_wildcards(root)
         require(root.is_dir(), f"{root} does not exist. Check the path.")
         files = list_files(root, math.inf if "**" in patterns else len(patterns))
-        found = matching(patterns, filter(is_image, files), str(root), name_by_wildcards)
+        by_name = patterns[-1].lower().endswith(".npy")
+        found = matching(
+            patterns, filter(is_image, files) if by_name else images_among(files), str(root), name_by_wildcards
+        )
         files = []  # what the pattern passes over was not asked for
     if not found:
         raise formats.no_images(path, [f"{root}/{file}" for file in files])

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Iterable
 
 from common.errors import UserError
-from input_pipeline.images import CONVERT_HEIC
+from input_pipeline.reading import CONVERT_HEIC
 
 _ARCHIVE = re.compile(r"\.(zip|7z|rar|tgz|tar(?:\.(?:gz|bz2|xz))?)$", re.IGNORECASE)
 
@@ -33,7 +33,7 @@ def no_images(path: str, others: list[str]) -> UserError:
     """`others` are the paths of the files that it has."""
     if archives := sorted(filter(is_archive, others)):
         return UserError(f"There are no images in {path}. {archive_refusal(archives[0])}")
-    fix = "Give a folder of PNG, JPEG, WebP, BMP or TIFF files."
+    fix = "Give a folder of PNG, JPEG, WebP, BMP, TIFF or .npy files."
     if any(file.lower().endswith((".heif", ".hif")) for file in others):
         fix = CONVERT_HEIC
     return UserError(f"There are no images in {path}{f', only {kinds(others)} files' if others else ''}. {fix}")

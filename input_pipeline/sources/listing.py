@@ -1,12 +1,13 @@
 """What a source of data holds, before anything is decoded."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from input_pipeline.images import Shape
+from input_pipeline.survey import Found
 
 Split = dict[str, int]  # an example's name within its split → its index in the listing
 
@@ -33,6 +34,7 @@ class Listing:
     labels: Sequence[int] = ()  # of those files, with -1 for none
     parts: Parts | None = None  # the splits that the data itself has, if the names do not tell them
     is_settled: bool = False  # `parts` has the held-out share too
+    found: Mapping[str, Found] | None = None  # for `image` and `source`, once the training split is surveyed
     notes: tuple[str, ...] = ()  # for the user: what was left out, and what was taken for granted
 
     def noting(self, *notes: str) -> "Listing":

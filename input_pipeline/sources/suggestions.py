@@ -13,7 +13,8 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from common.errors import UserError
-from input_pipeline.images import BadFile, ImageFile, upright_shape
+from input_pipeline.images import BadFile, ImageFile
+from input_pipeline.reading import upright_shape
 from input_pipeline.sources.contents import Contents
 from input_pipeline.sources.files import matching, normalise, size_of, without_the_narrower
 from input_pipeline.sources.words import SOURCE, TARGET, split_word, words

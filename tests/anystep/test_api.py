@@ -48,7 +48,7 @@ def test_floats_from_a_grain_source_train_as_uint8_arrays_do(model, folder):
 
 
 def test_floats_keep_their_precision_and_examples_may_be_pairs_of_any_size():
-    assert first_batch({"image": np.full((9, 8, 8), -0.1234)})[1]["image"][0, 0, 0, 0] == np.float32(-0.1234)
+    assert first_batch({"image": np.full((9, 8, 8), -0.1234)})[1]["image"][0, 0, 0, 0] == pytest.approx(-0.1234)
     examples = [(Image.new("RGB", (8 + i, 9), "red"), name) for i, name in enumerate(["dog", "cat"] * 2)]
     spec, batch = first_batch(examples, **{"data.image_size": 8})
     assert spec.class_names == ("cat", "dog") and batch["label"].tolist() == [1, 0, 1, 0]
@@ -60,7 +60,7 @@ def test_floats_keep_their_precision_and_examples_may_be_pairs_of_any_size():
 @pytest.mark.parametrize(
     ("data", "words"),
     [
-        ({"image": PIXELS.astype(np.float32)}, r"floats in \[−1, 1\]"),
+        ({"image": PIXELS.astype(complex)}, "real numbers"),
         ({"image": FLOATS * np.nan}, "nan"),
         ({"image": PIXELS, "label": LABELS[:5]}, "one length"),
         ({"image": PIXELS, "labels": LABELS}, "labels"),

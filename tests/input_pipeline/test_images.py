@@ -3,12 +3,14 @@ import pytest
 from PIL import Image
 
 from common.errors import UserError
-from input_pipeline import images, loader, opening
+from common.values import Values
+from input_pipeline import images, loader, reading
+from input_pipeline.sources.files import find_images
 
 
-def read(path, channels=3):
-    [(_, pixels)] = opening.read_sources(path, channels)
-    return pixels
+def read(path, channels=3, kind="continuous"):
+    [file] = find_images(str(path)).values()
+    return images.to_array(reading.decode(images.ImageFile(file), channels, Values(kind)))
 
 
 @pytest.mark.parametrize(
@@ -34,7 +36,7 @@ def test_exif_rotation(tmp_path, name, orientation, turns):
     exif[274] = orientation
     Image.fromarray(np.rot90(upright, turns)).save(tmp_path / name, exif=exif, lossless=True)
     np.testing.assert_allclose(read(tmp_path, 1)[..., 0], upright, atol=2)
-    assert images.upright_shape(images.ImageFile(str(tmp_path / name))) == upright.shape
+    assert reading.upright_shape(images.ImageFile(str(tmp_path / name))) == upright.shape
 
 
 def test_grey_and_palette_take_the_runs_channels(tmp_path, noise, write, read_all):
@@ -70,16 +72,16 @@ def test_palette_transparency_is_white(tmp_path):
 @pytest.mark.parametrize(
     "name, dtype, step", [("a.png", "<u2", 257), ("a.tif", "<u2", 257), ("a.tif", ">u2", 257), ("a.tif", "f4", 1 / 255)]
 )
-def test_deep_images_are_scaled_from_their_whole_range(tmp_path, noise, read_all, name, dtype, step):
+def test_as_eight_bit_deep_images_are_scaled_from_their_whole_range(tmp_path, noise, read_all, name, dtype, step):
     grey = noise(8, 8) // 2
     Image.fromarray((grey.astype(float) * step).astype(dtype)).save(tmp_path / name)
-    np.testing.assert_array_equal(read_all(tmp_path)["image"][0], grey[..., None])
+    np.testing.assert_array_equal(read_all(tmp_path, pixels="eight_bit")["image"][0], grey[..., None])
 
 
 def test_floats_of_unknown_range_are_not_clipped(tmp_path):
     Image.fromarray(np.float32([[0, 40]])).save(tmp_path / "metres.tif")
     with pytest.raises(UserError, match="metres.tif.*from 0 to 1"):
-        read(tmp_path)
+        read(tmp_path, kind="eight_bit")
 
 
 def test_fits(tmp_path, noise, write, read_all):

@@ -3,8 +3,10 @@ import pytest
 
 from common.data import DataSpec
 from common.errors import UserError
-from input_pipeline import opening
+from input_pipeline.images import ImageFile
+from input_pipeline.reading import as_stored
 from input_pipeline.sources import captions
+from input_pipeline.sources.files import find_images
 
 
 def levels(batch, key="image"):
@@ -147,13 +149,13 @@ def test_sources_to_translate_keep_their_size(tmp_path, write):
     write("a.png", shape=(5, 9, 3)), write("a.jpg", shape=(20, 3)), write("sub/b.png")
 
     def shapes(path):
-        return [(name, pixels.shape) for name, pixels in opening.read_sources(path, 1)]
+        return [(name, as_stored(ImageFile(file), 1).shape) for name, file in find_images(str(path)).items()]
 
     assert shapes(tmp_path) == [("a_jpg", (20, 3, 1)), ("a_png", (5, 9, 1)), ("sub/b", (8, 8, 1))]
     assert shapes(tmp_path / "a.png") == shapes(tmp_path / "[ab].p*") == [("a", (5, 9, 1))]
     for path, message in (("b.png", "does not exist"), ("*.bmp", "no images")):
         with pytest.raises(UserError, match=message):
-            opening.read_sources(tmp_path / path, 1)
+            shapes(tmp_path / path)
 
 
 @pytest.mark.parametrize(
@@ -168,7 +170,7 @@ def test_sources_to_translate_keep_their_size(tmp_path, write):
         ("side_by_side('a')", {"degrade": "blur"}, "its own pairs"),
         ("a", {"image_size": 0}, "data.image_size"),
         ("a", {"fit": "squash"}, "data.fit"),
-        ("a", {"channels": 4}, "data.channels"),
+        ("a", {"channels": 5}, "data.channels"),
         ("digits", {"degrade": "greyscale"}, "grey already"),
     ],
 )

@@ -42,8 +42,9 @@ def test_the_fingerprint_follows_the_contents_alone(noise, tmp_path):
     "arrays, message",
     [
         ({"images": np.zeros((4, 8, 8, 3), np.uint8)}, "no images named arr_0, only: images"),
-        ({"arr_0": np.zeros((4, 8, 8, 3))}, "is float64"),
-        ({"arr_0": np.zeros((4, 3, 8, 8), np.uint8)}, "height, width, 1 or 3"),
+        ({"arr_0": np.zeros((4, 8, 8, 3), complex)}, "is complex128"),
+        ({"arr_0": np.zeros((4, 3, 8, 8), np.uint8)}, "height, width, channels"),
+        ({"mu": np.zeros(4), "sigma": np.eye(3)}, r"\[D\] and \[D, D\]"),
         ({"arr_0": np.zeros((0, 8, 8, 3), np.uint8)}, r"\(0, 8, 8, 3\)"),
         ({"arr_0": np.zeros((4, 8, 8, 3), np.uint8, order="F")}, "Fortran"),
         ({"arr_0": np.zeros((4, 8, 8, 3), np.uint8), "sources": np.arange(3)}, "one id for each"),

@@ -1,0 +1,273 @@
+"""What the training images' numbers are: their channels, type and range, and whether they are ids."""
+
+import collections
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from common.errors import UserError, require
+from common.values import Rows, Values
+from input_pipeline import reading
+from input_pipeline.images import BadFile, ImageFile, TooLarge
+from input_pipeline.measurements import Header
+
+T = TypeVar("T")
+Stored = ImageFile | np.ndarray
+
+HEADERS = 256  # files whose type is read; a stray one among the rest is a bad file when it comes up
+MOST_READ, LEAST_READ, VALUES_READ = 2000, 32, 2**29  # for a range or the ids: images, and numbers in all of them
+GLANCED_AT = 16  # images, to tell ids from pictures
+FEW_IN_AN_IMAGE, MOST_IDS = 32, 256
+OVERSHOOT = 1.5  # of floats that are given in [−1, 1], as resizing makes it
+
+
+class Side(NamedTuple):
+    """The targets or the sources of a training split, and what the config says of them."""
+
+    is_source: bool = False
+    channels: int = 0
+    pixels: str = "auto"
+    value_range: Sequence[float] | Sequence[Sequence[float]] = ()
+    size: int = 0
+    image: Callable[[int], Stored] = ().__getitem__  # by its row
+
+    def flag(self, field: str) -> str:
+        return f"--config.data.{'source_' * self.is_source}{field}"
+
+    @property
+    def name(self) -> str:
+        return "sources" if self.is_source else "images"
+
+
+class Found(NamedTuple):
+    channels: int
+    values: Values
+    notes: tuple[str, ...] = ()
+
+
+def survey(side: Side, known: Values | None = None) -> Found:
+    """With `known`, a stored run's, only the channels are counted."""
+    if known and known.ranges:
+        return Found(len(known.ranges), known)
+    if (known.kind if known else side.pixels) == "eight_bit":
+        require(
+            not side.value_range, f"Pixels that are eight_bit run from 0 to 255. Leave out {side.flag('value_range')}."
+        )
+        return Found(side.channels or _grey_or_colour(side, True), known or Values("eight_bit"))
+    headers = list(_each(side, HEADERS, lambda image: (image, reading.header(image, side.channels))))
+    if not headers:  # the bad files are named when they are read
+        return Found(side.channels or 1, known or Values())
+    dtype, notes = (known.dtype, ()) if known else _one_type(side, headers)
+    usual = collections.Counter(header for _, header in headers).most_common(1)[0][0]
+    channels, alpha, about_alpha = _channels(side, [header for _, header in headers], usual, dtype)
+    if known:
+        return Found(channels, known)
+    values = Values(dtype=dtype, format=usual.format, planar=usual.planar, alpha=alpha)
+    if dtype == "uint8" and (channels in (1, 3) or alpha):
+        values = Values(alpha=alpha)  # a PNG holds all of it
+    if side.pixels == "ids" or side.pixels == "auto" and _look_like_ids(side, channels, usual, values):
+        values = dataclasses.replace(values, kind="ids")
+        if side.pixels == "auto":
+            fix = f"If they are not, set {side.flag('pixels')}=continuous."
+            notes += (f"The {side.name} have few values, so they are ids, which resizing does not blend. {fix}",)
+    if dtype != "uint8" or side.value_range or values.kind == "ids":
+        values, about_range = _measured(side, channels, values, isinstance(headers[0][0], np.ndarray))
+        notes += about_range
+    return Found(channels, values, notes + about_alpha)
+
+
+def _each(side: Side, count: int, look: Callable[[Stored], T]) -> Iterator[T]:
+    """Of evenly spaced images, so the same on every host. Bad files are left to those who count them."""
+
+    def attempt(row: int) -> list[T]:
+        try:
+            return [look(side.image(row))]
+        except TooLarge:
+            raise
+        except BadFile:
+            return []
+
+    rows = np.unique(np.linspace(0, side.size - 1, min(count, side.size)).round().astype(int)).tolist()
+    with ThreadPoolExecutor(threads := min(os.cpu_count() or 1, 8)) as pool:
+        for start in range(0, len(rows), 4 * threads):
+            for found in pool.map(attempt, rows[start : start + 4 * threads]):
+                yield from found
+
+
+def _named(image: Stored) -> str:
+    return image.path if isinstance(image, ImageFile) else "an array"
+
+
+def _one_type(side: Side, headers: Sequence[tuple[Stored, Header]]) -> tuple[str, tuple[str, ...]]:
+    counts = collections.Counter(header.dtype for _, header in headers)
+    kinds = {"byte" if dtype == "uint8" else dtype.startswith("float") for dtype in counts}
+    if len(kinds) == 1:
+        return np.result_type(*counts).name, ()
+    deep = [(image, header) for image, header in headers if header.dtype != "uint8"]
+    if 2 * len(deep) <= len(headers):
+        with contextlib.suppress(BadFile):
+            for image, header in deep:
+                reading.decode(image, header.colours, Values())
+            return "uint8", (f"A few deeper files, such as {_named(deep[0][0])}, are read at the others' 8 bits.",)
+    examples = {header.dtype: image for image, header in reversed(headers)}
+    found = " and ".join(f"{dtype} ({_named(examples[dtype])})" for dtype in counts)
+    fix = f"Convert them to one, or set {side.flag('pixels')}=eight_bit if each is a picture on its type's whole range."
+    raise UserError(f"The {side.name} are of different types, so they may not share a scale: {found}. {fix}")
+
+
+def _channels(side: Side, headers: Sequence[Header], usual: Header, dtype: str) -> tuple[int, bool, tuple[str, ...]]:
+    """Their number, whether the last is opacity, and a note."""
+    are_bands = usual.extra == "bands" or usual.extra == "doubtful" and not _looks_like_opacity(side, usual)
+    pictures = not are_bands and usual.colours in (1, 3)
+    fits_sources = pictures and dtype == "uint8" and side.channels <= 4
+    if side.channels and (not side.is_source or fits_sources):
+        may_be_alpha = dtype == "uint8" and usual.format == "npy"  # an array cannot say
+        return side.channels, side.channels in (2, 4) and (pictures or may_be_alpha and side.channels == 4), ()
+    if pictures:
+        grey = all(header.colours == 1 for header in headers) and (
+            dtype != "uint8" or _grey_or_colour(side, False) == 1
+        )
+        fix = "If that is a band, or is to be kept, set --config.data.channels=4."
+        notes = (f"The last channel of the {side.name} is taken as alpha, and composited on white. {fix}",)
+        return 1 if grey else 3, False, notes if usual.extra and usual.colours == 3 else ()
+    counts = sorted({header.channels for header in headers})
+    mixed = f"The {side.name} have different numbers of channels, {counts}. Convert them, or keep to one kind."
+    require(len(counts) == 1, mixed)
+    note = f"The last channel of the {side.name} is marked as alpha but does not look like it, so it is kept as a band."
+    return usual.channels, False, (note,) if usual.extra == "doubtful" else ()
+
+
+def _grey_or_colour(side: Side, eight_bit: bool) -> int:
+    """1 if all the images are stored as grey. It reads headers until one is not."""
+    for row in range(side.size):
+        with contextlib.suppress(BadFile):
+            if reading.header(side.image(row), eight_bit=eight_bit).colours > 1:
+                return 3
+    return 1
+
+
+def _looks_like_opacity(side: Side, usual: Header) -> bool:
+    """Which is mostly all or nothing, and somewhere all."""
+
+    def shares(image: Stored) -> tuple[float, float]:
+        last = reading.as_stored(image, usual.channels)[..., -1]
+        return (last == 0).mean(), (last == np.iinfo(usual.dtype).max).mean()
+
+    clear, opaque = np.mean(list(_each(side, GLANCED_AT, shares)) or [(0, 1)], 0)
+    return opaque > 0 and clear + opaque > 0.5
+
+
+def _distinct(pixels: np.ndarray) -> set[tuple[float, ...]]:
+    """Only the pixels that start a run are sorted, which in a map are few."""
+    rows = pixels.reshape(-1, pixels.shape[-1])
+    starts = np.concatenate([rows[:1], rows[1:][(rows[1:] != rows[:-1]).any(1)]])
+    return set(map(tuple, np.unique(starts, axis=0).tolist()))
+
+
+def _look_like_ids(side: Side, channels: int, usual: Header, values: Values) -> bool:
+    """Few whole numbers that recur from image to image. Flat colours may be a drawing, so only sources' count."""
+    if values.dtype.startswith("float") or values.alpha or not (channels == 1 or usual.palette or side.is_source):
+        return False
+    uses, few, thick = collections.Counter[tuple[float, ...]](), [], []
+    for row in np.unique(np.linspace(0, side.size - 1, GLANCED_AT, dtype=int)).tolist():
+        with contextlib.suppress(BadFile):
+            pixels = reading.as_stored(side.image(row), channels)
+            thinned = pixels[:: -(-pixels.shape[0] // 64), :: -(-pixels.shape[1] // 64)]
+            if len(_distinct(thinned)) > 4 * FEW_IN_AN_IMAGE:  # a photograph ends the search at once
+                return False
+            uses.update(found := _distinct(pixels))
+            few.append(len(found) <= min(FEW_IN_AN_IMAGE, pixels.size / channels / 16))
+            thick += [_has_areas(pixels)] if len(found) > 1 else []
+    recurring = len(few) == 1 or 3 * sum(count > 1 for count in uses.values()) > len(uses)
+    # Thin lines in one ink would break up, where blending keeps them.
+    return bool(thick and np.mean(few) > 0.5 and recurring and (len(uses) > 2 or np.mean(thick) > 0.5))
+
+
+def _has_areas(pixels: np.ndarray) -> bool:
+    """Whether the rarer of two values lies in areas, as a mask's does, and not in lines or dots."""
+    from scipy.ndimage import binary_erosion
+
+    figure = (pixels != pixels[0, 0]).any(-1)
+    figure = ~figure if figure.mean() > 0.5 else figure
+    return binary_erosion(figure, np.ones((3, 3)), border_value=1).sum() > 0.4 * figure.sum()
+
+
+class _Measure(NamedTuple):
+    extremes: np.ndarray  # [C, 2]
+    bulk: np.ndarray  # [C, 2], without the rarest values
+    ids: set[tuple[float, ...]]
+    on_eight_bits: bool  # floats in [−1, 1] that were made from a picture
+
+
+def _measured(side: Side, channels: int, values: Values, in_python: bool) -> tuple[Values, tuple[str, ...]]:
+    """`values` with its ranges and ids."""
+
+    def measure(image: Stored) -> _Measure:
+        planes = np.moveaxis(pixels := reading.as_stored(image, channels), -1, 0).reshape(channels, -1)
+        some = planes[:, :: -(-planes.shape[1] // 4096) | 1].astype(np.float64)
+        return _Measure(
+            np.array([(plane.min(), plane.max()) for plane in planes]),
+            np.quantile(some, (0.002, 0.998), 1).T,
+            _distinct(pixels) if values.kind == "ids" else set(),
+            in_python and np.allclose(levels := (some + 1) * 127.5, levels.round(), 0, 1e-3),
+        )
+
+    size = max(_each(side, 3, lambda image: reading.as_stored(image, channels).size), default=1)
+    measures = list(_each(side, min(MOST_READ, max(LEAST_READ, VALUES_READ // size)), measure))
+    if not measures:
+        return dataclasses.replace(values, ranges=((0, 1),) * channels, extremes=(0, 1)), ()
+    found, bulk = (_spanning([getattr(x, part) for x in measures]) for part in ("extremes", "bulk"))
+    ids = sorted(set().union(*(x.ids for x in measures)))
+    values = dataclasses.replace(values, ids=tuple(ids) if len(ids) <= MOST_IDS else ())
+    if values.dtype == "uint8" and not side.value_range:
+        return values, ()
+    ranges, notes = _as_rows(found), tuple[str, ...]()
+    if side.value_range:
+        ranges = _given(side, found)
+    elif in_python and values.dtype.startswith("float") and np.abs(found).max() <= OVERSHOOT:
+        ranges = ((-1.0, 1.0),) * channels
+        if found.min() >= 0:
+            fix = f"If they are in [0, 1], pass 2 * images - 1, or set {side.flag('value_range')[9:]}=(0, 1)."
+            notes = (f"No pixel of the {side.name} is negative, and black is −1. {fix}",)
+        if channels in (1, 3) and values.kind != "ids" and all(x.on_eight_bits for x in measures):
+            return Values(), notes
+    elif values.kind != "ids" and (crowded := np.flatnonzero(_is_crowded(found, bulk))).size:
+        (low, high), (usual_low, usual_high) = found[crowded[0]], bulk[crowded[0]]
+        notes = (
+            f"Channel {crowded[0]} of the {side.name} runs from {low:g} to {high:g}, but nearly all of it lies from "
+            f"{usual_low:g} to {usual_high:g}. If the rest is hot pixels or no data, set {side.flag('value_range')}.",
+        )
+    return dataclasses.replace(values, ranges=ranges, extremes=(found.min().item(), found.max().item())), notes
+
+
+def _is_crowded(found: np.ndarray, bulk: np.ndarray) -> np.ndarray:
+    whole, most = (np.ptp(x.astype(np.float64), axis=1) for x in (found, bulk))
+    return (0 < most) & (10 * most < whole)
+
+
+def _spanning(ranges: Sequence[np.ndarray]) -> np.ndarray:
+    return np.stack([np.min(ranges, 0)[:, 0], np.max(ranges, 0)[:, 1]], 1)
+
+
+def _as_rows(ranges: np.ndarray) -> Rows:
+    return tuple(map(tuple, ranges.tolist()))
+
+
+def given_ranges(side: Side, channels: int) -> Rows:
+    given = np.reshape(side.value_range, (-1, 2))
+    wrong = f"{side.flag('value_range')} has {len(given)} ranges for {channels} channels. Give one, or one for each."
+    require(len(given) in (1, channels), wrong)
+    return _as_rows(np.broadcast_to(given, (channels, 2)))
+
+
+def _given(side: Side, found: np.ndarray) -> Rows:
+    ranges = given_ranges(side, len(found))
+    for (low, high), (least, most) in zip(ranges, found.tolist(), strict=True):
+        outside = f"The {side.name} run from {least:g} to {most:g}, all outside {low:g} to {high:g}."
+        require(least <= high and most >= low, f"{outside} Give {side.flag('value_range')} in the files' units.")
+    return ranges
