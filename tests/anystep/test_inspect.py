@@ -45,7 +45,7 @@ def test_the_report(pets, inspect):
 
 def test_prepared_and_built_in_data(pets, inspect, anystep, capsys):
     assert anystep("prepare", "--config=tim_folder", "--config.data.source=pets", "--out=shards") == 0
-    assert "3 training and 1 held-out images" in capsys.readouterr().err
+    assert "1 held-out images, read as 64 × 64 with 3 channels, in 2 classes" in capsys.readouterr().err
     assert inspect({"data.source": "shards"})[0]["classes"] == ["cat", "dog"]
     report, _ = inspect({}, config="bridge_digits")
     assert (report["train"] + report["held_out"], report["paired"], report["value_range"]) == (1797, True, [[0, 255]])

@@ -171,7 +171,7 @@ def test_past_the_digested_examples_a_moved_name_is_known(here, said, monkeypatc
 def test_a_relative_source_starts_where_training_did(here, said, tmp_path, monkeypatch):
     said(*TRAIN)
     for split in "train", "val":
-        draw(tmp_path / "data" / split / "other.bmp", 50)
+        draw(tmp_path / "data" / split / "other.bmp", 50 + len(split))
     monkeypatch.chdir(tmp_path)
     command = "sample", "--workdir=project/run", "--steps=1", "--out=out"
     said(*command)
