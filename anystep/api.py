@@ -3,9 +3,11 @@
 Each call leaves the process's settings as it found them. A mistake raises `UserError`, which is a `ValueError`.
 """
 
+import contextlib
 import os
 import signal
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ml_collections import ConfigDict
@@ -13,20 +15,21 @@ from ml_collections import ConfigDict
 import common.plugins
 from anystep import runs
 from common.plugins import Plugins
-from common.runtime import own_settings
+from common.runtime import own_cpu, own_settings
+from common.storage.workdir import locate, read_run
 
 if TYPE_CHECKING:
     from bridge.model import Model as BridgeModel
     from input_pipeline.sources.arrays import Data
     from tim.model import Model as TimModel
 
-Path = str | os.PathLike[str]
+File = str | os.PathLike[str]
 
 
 def train(
-    config: Path | ConfigDict | None,
-    workdir: Path,
-    data: "Data | Path | None" = None,
+    config: File | ConfigDict | None,
+    workdir: File,
+    data: "Data | File | None" = None,
     *,
     class_names: Sequence[str] = (),
     plugins: Plugins = (),
@@ -42,6 +45,8 @@ def train(
         caption    N strings
         source     [N, H, W, C'], for a bridge
 
+    With a shipped config the images keep their own size, unless `data.image_size` is given.
+
         model = anystep.train("tim_folder", "runs/mine", data={"image": images, "label": labels}, steps=1000)
     """
     with own_settings():
@@ -54,16 +59,23 @@ def train(
             fields["data.source"] = data
         elif data is not None:
             listing = arrays.listed(data, class_names)
-            fields = arrays.fields_for(listing) | fields
+            # The user's own config, or a stored one, was meant for this data. A shipped one was not.
+            shipped = (
+                isinstance(config, str | os.PathLike) and (runs.SHIPPED_CONFIGS / f"{Path(config).stem}.py").exists()
+            )
+            fields = (arrays.fields_for(listing) if shipped else {"data.source": arrays.SOURCE}) | fields
+            fields.setdefault("data.workers", 0)  # processes would each need a copy of the data
         chosen = None if config is None else runs.read_config(config, fields)
-        status = train.run(chosen, fields, os.fspath(workdir), accept_changed_data, listing)
+        parallel = fields.get("parallel") or (chosen or read_run(locate(workdir)).config).parallel
+        with contextlib.nullcontext() if "pmap" in str(parallel) else own_cpu():  # pmap takes JAX's own devices
+            status = train.run(chosen, fields, os.fspath(workdir), accept_changed_data, listing)
     if status:  # the work is saved, and the signal is now the caller's
         signal.raise_signal(status - 128)
         raise KeyboardInterrupt
     return load(workdir)
 
 
-def load(workdir: Path, plugins: Plugins = (), **fields: object) -> "TimModel | BridgeModel":
+def load(workdir: File, plugins: Plugins = (), **fields: object) -> "TimModel | BridgeModel":
     """The averaged weights of a workdir, an export or `hf://owner/name`, as a `tim.model.Model` or a bridge's.
 
     images = anystep.load("runs/tim_digits", precision="float32").sample(labels=[1, 7], steps=1)
@@ -73,11 +85,11 @@ def load(workdir: Path, plugins: Plugins = (), **fields: object) -> "TimModel | 
 
 
 def evaluate(
-    workdir: Path,
+    workdir: File,
     steps: Sequence[int] | int | None = None,
     count: int | None = None,
     *,
-    reference: Path | None = None,
+    reference: File | None = None,
     seed: int = 0,
     plugins: Plugins = (),
     **fields: object,
@@ -97,7 +109,7 @@ def evaluate(
         )
 
 
-def export(workdir: Path, out: Path, plugins: Plugins = (), **fields: object) -> None:
+def export(workdir: File, out: File, plugins: Plugins = (), **fields: object) -> None:
     """Writes the averaged weights as safetensors, with their config, to a new folder."""
     with own_settings():
         from anystep.commands import export

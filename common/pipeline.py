@@ -147,10 +147,11 @@ class Pipeline(abc.ABC):
 
     def loss(self, params: Params, batch: Batch, keys: Keys, context: Context) -> tuple[Scalar, dict[str, Scalar]]:
         """own loss + Σ weight × the mean of a term over the rows; and the metrics."""
-        value, metrics, features, *seen = self.own_loss(params, batch, keys, context)
+        value, metrics, features, estimate, target, t, r = self.own_loss(params, batch, keys, context)
         for number, (name, term) in enumerate(self.terms.items(), _FIRST_TERM_KEY):
             require(name not in (*metrics, "step"), f"{name} is a metric already. Give the loss term another name.")
-            prediction = Prediction(*seen, features, batch, fold_rows(keys, number), self.blueprint.bind(params))  # type: ignore
+            network, own_keys = self.blueprint.bind(params), fold_rows(keys, number)
+            prediction = Prediction(estimate, target, t, r, features, batch, own_keys, network)
             metrics[name] = term.loss(prediction, context.frozen[f"{name} term"]).astype(jnp.float32).mean()
             value += term.weight * metrics[name]
         return value, metrics

@@ -1,6 +1,7 @@
 """What anystep wants of its process. The command line sets it for good, and a Python call only while it lasts."""
 
 import contextlib
+import functools
 import importlib.metadata
 import importlib.util
 import logging
@@ -14,9 +15,11 @@ from unittest import mock
 import fsspec.config
 import jax
 from jax._src import compilation_cache, config
+from jaxlib import xla_client
 from PIL import Image
 from tqdm import tqdm
 
+from common.devices import topology
 from common.networks.backend import allocator
 from common.storage.cache import cache_dir
 
@@ -30,7 +33,9 @@ def configure_process(cpu_only: bool = False) -> None:
     _for_good.enter_context(_libraries())
     if cpu_only or not _may_have_accelerator():
         jax.config.update("jax_platforms", "cpu")
-        allocator.keep_freed_memory()
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
+        if allocator.can_be_tuned():
+            _for_good.enter_context(allocator.keeping_freed_memory())
 
 
 @contextlib.contextmanager
@@ -47,6 +52,22 @@ def own_settings() -> Iterator[None]:
     finally:
         for name in os.environ.keys() - variables:
             del os.environ[name]
+
+
+@contextlib.contextmanager
+def own_cpu() -> Iterator[None]:
+    """The allocator's tuning, for one run. JAX's own CPU is asynchronous for good, so meshes get another."""
+    with contextlib.ExitStack() as stack:
+        if jax.default_backend() == "cpu" and jax.device_count() == 1 and allocator.can_be_tuned():
+            stack.enter_context(allocator.keeping_freed_memory())
+            stack.enter_context(topology.made_of([_synchronous_cpu()]))
+            stack.enter_context(jax.default_device(_synchronous_cpu()))
+        yield
+
+
+@functools.cache
+def _synchronous_cpu() -> jax.Device:  # type: ignore[valid-type]
+    return xla_client.make_cpu_client(asynchronous=False).devices()[0]  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager

@@ -11,22 +11,22 @@ from jax.experimental import mesh_utils
 
 from common.errors import require
 
-_imagined: ContextVar[Sequence[jax.Device]] = ContextVar("devices", default=())
+_given: ContextVar[Sequence[jax.Device]] = ContextVar("devices", default=())
 
 
 @contextlib.contextmanager
-def imagining(devices: Sequence[jax.Device]) -> Iterator[None]:
-    """Meshes are made of these devices, which need not exist."""
-    token = _imagined.set(devices)
+def made_of(devices: Sequence[jax.Device]) -> Iterator[None]:
+    """Meshes are made of these devices, in place of JAX's own. They need not exist."""
+    token = _given.set(devices)
     try:
         yield
     finally:
-        _imagined.reset(token)
+        _given.reset(token)
 
 
 def arranged(fsdp: int) -> np.ndarray:
     """All devices as [data, fsdp]. Weights travel along the second axis, so it gets the fastest links."""
-    devices = sorted(_imagined.get() or jax.devices(), key=lambda device: device.process_index)
+    devices = sorted(_given.get() or jax.devices(), key=lambda device: device.process_index)
     message = f"fsdp={fsdp} does not divide the {len(devices)} devices. Change --config.parallel."
     require(fsdp > 0 and len(devices) % fsdp == 0, message)
     # A slice is a TPU torus, or the GPUs that NVLink joins.

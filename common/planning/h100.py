@@ -70,7 +70,7 @@ def imagined(count: int) -> Iterator[None]:
         "check_compute_capability": lambda least: float(least) <= 9,
         "is_cuda_compute_capability_equal": lambda capability: float(capability) == 9,
     }
-    with mock.patch.multiple(cudnn, **answers), using("cudnn"), topology.imagining(devices.devices):
+    with mock.patch.multiple(cudnn, **answers), using("cudnn"), topology.made_of(devices.devices):
         yield
 
 

@@ -1,6 +1,7 @@
 """One table and one plot over runs."""
 
 import collections
+import contextlib
 import os
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -8,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from etils import epath
 
+from common.choices import parse
 from common.config import flatten
-from common.errors import require
+from common.errors import UserError, require
 from common.reporting.plots import Series, line_plot
 from common.reporting.tables import Row, column_names, markdown_table, number, write_csv
 from common.storage.jsonl import read_lines
@@ -40,6 +42,8 @@ def compare(workdirs: Sequence[str], out: epath.PathLike) -> list[Row]:
     runs = [_read(epath.Path(path), path.removeprefix(f"{parent}/")) for path in paths]
     protocols = [_section(run.settings, "protocol.") for run in runs if run.evaluations]
     differing = _differing([_section(run.settings, "config.") for run in runs]) + _differing(protocols)
+    for name in differing:
+        _shorten_choices(runs, name)
     rows = [row for run in runs for row in _rows(run, differing)]
 
     parts = ["# Comparison", markdown_table(rows)]
@@ -60,6 +64,19 @@ def compare(workdirs: Sequence[str], out: epath.PathLike) -> list[Row]:
         write_csv(rows, csv)
         _plot(png, runs, differing)
     return rows
+
+
+def _shorten_choices(runs: Sequence[_Run], name: str) -> None:
+    """Leaves out the arguments on which all the runs that have them agree."""
+    with contextlib.suppress(UserError, KeyError):  # not a choice, or not in every run
+        choices = [parse(str(run.settings[name]), name) for run in runs]
+        distinct = {str(choice): choice.kwargs for choice in choices}.values()
+        values = {key: [x[key] for x in distinct if key in x] for kwargs in distinct for key in kwargs}
+        agreed = {key for key, found in values.items() if found.count(found[0]) == len(found) > 1}
+        for run, choice in zip(runs, choices, strict=True) if agreed else ():
+            run.settings[name] = str(
+                choice._replace(kwargs={k: x for k, x in choice.kwargs.items() if k not in agreed})
+            )
 
 
 def _plot(path: epath.Path, runs: Sequence[_Run], differing: Sequence[str]) -> None:

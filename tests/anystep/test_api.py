@@ -11,6 +11,7 @@ from PIL import Image
 import anystep
 from anystep.runs import read_config
 from common.errors import UserError
+from configs import base
 from input_pipeline import loader, opening
 from input_pipeline.sources import arrays
 from tests import runs
@@ -39,6 +40,11 @@ def first_batch(data, class_names=(), **fields):
 def test_arrays_give_the_size_and_the_classes(model):
     assert model.run.data.class_names == ("0", "1", "2")
     assert model.sample([1, 2], steps=1).shape == (2, 8, 8, 3)
+
+
+def test_an_own_config_keeps_its_size(tmp_path):
+    config = base.tim(data={"image_size": 4}, **QUICK | {"steps": 1})
+    assert anystep.train(config, tmp_path, {"image": PIXELS}).size == (4, 4)
 
 
 def test_floats_from_a_grain_source_train_as_uint8_arrays_do(model, folder):

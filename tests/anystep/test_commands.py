@@ -10,13 +10,13 @@ from PIL import Image
 import bridge
 import tim
 from anystep import requests
-from anystep.runs import read_config
+from anystep.runs import build, read_config
 from common.data import DataSpec, to_uint8
 from common.errors import UserError
+from common.storage.workdir import Run
 from configs import base
 from input_pipeline import opening
 from tests import runs
-from tim.pipeline import _inherit
 
 GRIDS = {"sample_every": 2, "evaluate_every": 2, "evaluate_count": 200, "evaluate_steps": "1,2"}
 GRIDS["optimizer"] = base.tim().optimizer
@@ -161,7 +161,8 @@ def test_fine_tuning_on_a_folder_with_other_classes(anystep, digits, tmp_path):
     ("old", "new", "kept"), [(("cats", "dogs"), ("ants", "dogs"), [9, 1, 9]), (("0", "1"), ("cats", "dogs"), [0, 1, 9])]
 )
 def test_fine_tuning_keeps_classes_by_name(old, new, kept):
-    params = _inherit(DataSpec(8, 8, 1, new), {"labels.embedding": np.array([0, 1, 9])}, DataSpec(8, 8, 1, old))
+    pipeline = build(Run(read_config("tim_digits", {"network": runs.DIT}), DataSpec(8, 8, 1, new)))
+    params = pipeline.inherit({"labels.embedding": np.array([0, 1, 9])}, DataSpec(8, 8, 1, old))
     assert params["labels.embedding"].tolist() == kept
 
 
@@ -274,6 +275,7 @@ TRAIN, SAMPLE = "--config=tim_digits --workdir=NEW", "sample --workdir=RUN --out
         (f"{TRAIN} --config.sampler=heun", "deterministic"),
         (f"{TRAIN} --config.precision=half", "bfloat16"),
         (f"{TRAIN} --config.autoencoder_precision=half", "autoencoder_precision"),
+        (f"{TRAIN} --config.data.held_out_share=1", "data.held_out_share must be in [0, 1)"),
         (f"{TRAIN} --config.remat=some", "elementwise"),
         (f"{TRAIN} --config.batch_size=33", "--config.batch_size"),
         (f"{TRAIN} --config.parallel=mesh(fsdp=3)", "--config.parallel"),

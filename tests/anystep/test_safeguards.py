@@ -126,7 +126,7 @@ def test_with_no_sound_checkpoint_nothing_is_touched(here, said):
 def test_an_edited_config_is_refused_and_the_stored_one_resumes(here, said):
     assert "--config.batch_size=4" in said(*TRAIN, "--config.batch_size=8", status=2)
     assert "at step 4 already" in said("--workdir=run", "--config.sampler=dbim", "--config.steps=3")
-    assert (read_run("run").config.sampler, read_run("run").config.steps) == ("dbim", 4)
+    assert (read_run("run").config.sampler, read_run("run").config.steps) == ("dbim(eta=0.0, order=1)", 4)
 
 
 def test_init_from_brings_its_network(here, said):
@@ -134,7 +134,10 @@ def test_init_from_brings_its_network(here, said):
         flag for flag in runs.flags("bridge_folder", "tuned", **FIELDS) if "network" not in flag and "sdb" not in flag
     ]
     said(*flags, "--config.init_from=export")
-    assert (read_run("tuned").config.network, read_run("tuned").config.method) == (runs.DIT, "sdb")
+    assert (read_run("tuned").config.network, read_run("tuned").config.method) == (
+        read_run("run").config.network,
+        "sdb",
+    )
     shutil.rmtree("export")
     assert "at step 4 already" in said(*flags, "--config.init_from=export")
 
@@ -265,7 +268,7 @@ def test_weights_that_are_not_finite_are_not_exported(here, said):
 
 def test_ctrl_c_stops_between_two_network_calls(here, monkeypatch):
     model, calls = bridge.load("run"), []
-    sampler = model._compiled(None, (8, 8))
+    sampler = model._samplers.compiled(None, (8, 8))
 
     def leg(*arguments, compiled=sampler.leg):
         calls.append(arguments[5])
@@ -284,9 +287,8 @@ def test_a_cut_entry_of_the_compilation_cache_is_replaced(tmp_path):
 import jax
 from common import runtime
 
-runtime.enable_compilation_cache()
-jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-print(jax.jit(lambda x: x + 1)(1))
+with runtime.cached_compilation(), jax._src.config.persistent_cache_min_compile_time_secs(0):
+    print(jax.jit(lambda x: x + 1)(1))
 """
 
     def run():

@@ -16,6 +16,7 @@ from bridge.paths import ddbm_vp
 from bridge.preconditioning import PRECONDITIONINGS, scalings
 from common.config import override
 from common.networks.backend import compiler
+from common.networks.protocol import Condition
 from common.storage.workdir import Run
 from tests import reference
 
@@ -37,7 +38,7 @@ def model(anystep, tmp_path_factory):
 def test_unet(model, backend):
     c_in, _, _, t = scalings(ddbm_vp(), PRECONDITIONINGS["ddbm"](), OFFICIAL["t"])
     x = np.concatenate([c_in[:, None, None, None] * OFFICIAL["x"], OFFICIAL["source"]], -1)
-    out = jax.jit(lambda params: model.pipeline.blueprint.bind(params)(x, t, t))(model.params)
+    out = jax.jit(lambda params: model.pipeline.blueprint.bind(params)(x, t, t, Condition()))(model.params)
     np.testing.assert_allclose(out, OFFICIAL["out"], atol=1e-4)
 
 
@@ -45,8 +46,8 @@ def test_bfloat16_keeps_the_output_and_both_derivatives(model, accelerator):
     x, t = np.concatenate([OFFICIAL["x"], OFFICIAL["source"]], -1), OFFICIAL["t"]
 
     def results(blueprint, params):
-        out, pull_back = jax.vjp(lambda params: blueprint.bind(params)(x, t, t), params)
-        tangent = jax.jvp(lambda x: blueprint.bind(params)(x, t, t), (x,), (x[::-1],))[1]
+        out, pull_back = jax.vjp(lambda params: blueprint.bind(params)(x, t, t, Condition()), params)
+        tangent = jax.jvp(lambda x: blueprint.bind(params)(x, t, t, Condition()), (x,), (x[::-1],))[1]
         return out, tangent, jnp.concatenate([x.ravel() for x in jax.tree.leaves(pull_back(OFFICIAL["out"]))])
 
     rounded = build(Run(override(model.run.config, {"precision": "bfloat16"}), model.run.data))

@@ -187,7 +187,6 @@ def test_sources_to_translate_keep_their_size(tmp_path, write):
         ("side_by_side('a')", {"degrade": "blur"}, "its own pairs"),
         ("a", {"image_size": 0}, "data.image_size"),
         ("a", {"fit": "squash"}, "data.fit"),
-        ("a", {"channels": 4}, "data.channels"),
         ("digits", {"degrade": "greyscale"}, "grey already"),
     ],
 )

@@ -124,8 +124,8 @@ def test_refusals(tmp_path, photos, write, config, open_data):
     (out / "train-00001.array_record").write_bytes(b"cut")
     with pytest.raises(UserError, match="train-00001 is missing or cut short"):
         open_data(out)
-    (out / "prepared.json").write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(UserError, match="format_version 2.*Upgrade"):
+    (out / "prepared.json").write_text(json.dumps({"format_version": 3}))
+    with pytest.raises(UserError, match="format_version 3.*Upgrade"):
         open_data(out)
 
 

@@ -13,7 +13,7 @@ class Gpu(SimpleNamespace):
 def hosts_in_mesh(hosts, fsdp):
     """With one process for each GPU, as under SLURM, and ranks dealt round the hosts."""
     devices = [Gpu(id=rank, process_index=rank, slice_index=rank % hosts) for rank in range(4 * hosts)]
-    with topology.imagining(devices):
+    with topology.made_of(devices):
         mesh = topology.arranged(fsdp)
     assert mesh.shape == (4 * hosts // fsdp, fsdp)
     assert sorted(device.id for device in mesh.flat) == list(range(4 * hosts))

@@ -17,12 +17,14 @@ def evaluation(steps, frechet, **protocol):
 
 @pytest.fixture
 def run(tmp_path):
-    def write(name, evaluations=(), seed=0, rate=0.1):
+    def write(name, evaluations=(), seed=0, rate=0.1, **fields):
         path = tmp_path / "runs" / name
         path.mkdir(parents=True)
-        config = base.tim(seed=seed, steps=30, data={"held_out_share": rate}).to_dict()
+        config = base.tim(seed=seed, steps=30, data={"held_out_share": rate}, **fields).to_dict()
         data = {"height": 8, "width": 8, "channels": 1, "class_names": [], "source_channels": 0, "captioned": False}
-        (path / "config.json").write_text(json.dumps({"format_version": 1, "config": config, "data": data}))
+        (path / "config.json").write_text(
+            json.dumps({"format_version": 2, "config": config, "data": data, "plugins": {}})
+        )
         log = [{"step": 10 * i, "loss": 1 / i, "images_per_second": speed} for i, speed in ((1, 5), (2, 90), (3, 80))]
         lines = map(json.dumps, [*log, {"step": 30, "frechet": 1.0}])
         (path / "metrics.jsonl").write_text("\n".join([*lines, '{"step": 40, "lo']))
@@ -97,3 +99,9 @@ def test_a_folder_that_is_no_run_is_refused(tmp_path):
         with pytest.raises(UserError):
             compare(workdirs, tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_choice_shows_only_the_arguments_that_set_it_apart(run, tmp_path, plotted):
+    workdirs = [run("a", network="dit(width=8, patch=2)"), run("b", network="dit(width=16, patch=2)")]
+    rows = module.compare(workdirs, tmp_path / "out")
+    assert [row["config.network"] for row in rows] == ["dit(width=8)", "dit(width=16)"]

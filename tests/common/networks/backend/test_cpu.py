@@ -16,10 +16,11 @@ pytestmark = pytest.mark.skipif(not on_cpu(), reason="Accelerators are left alon
 
 PAGE_FAULTS = """
 import resource, jax.numpy as jnp
+from common import runtime
 from common.networks.backend import allocator
 from common.networks.backend import compiler
 
-allocator.keep_freed_memory()
+%s
 x = jnp.ones((4096, 8))
 call = compiler.jit(lambda x: (compiler.materialised(x @ x.T) @ x).sum())
 allocator.make_room()
@@ -46,7 +47,10 @@ def test_a_materialised_sum_is_computed_once():
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Only glibc's allocator is tuned.")
-def test_later_calls_reuse_the_working_memory():
-    first, *later = map(int, subprocess.check_output([sys.executable, "-c", PAGE_FAULTS], cwd=runs.ROOT).split())
+@pytest.mark.parametrize("tuning", ["runtime.configure_process()", "(scope := runtime.own_cpu()).__enter__()"])
+def test_later_calls_reuse_the_working_memory(tuning):
+    first, *later = map(
+        int, subprocess.check_output([sys.executable, "-c", PAGE_FAULTS % tuning], cwd=runs.ROOT).split()
+    )
     # A thread may still hold the block as a call begins, and that one call then takes a second.
     assert statistics.median(later) < first / 20
