@@ -67,6 +67,7 @@ def test_an_image_depends_on_the_seed_and_its_number_alone(anystep, digits, tmp_
     many = sampled(anystep, digits, tmp_path / "many.npz", "--count=300", "--steps=2")
     assert (many["arr_0"].shape, many["arr_0"].dtype) == ((300, 8, 8, 1), np.uint8)
     assert many["labels"].tolist() == [i % 10 for i in range(300)]
+    assert many["class_names"].tolist() == list("0123456789")
     assert len(np.unique(many["arr_0"], axis=0)) == 300
     model = tim.load(digits)
     same, other = (
@@ -152,6 +153,8 @@ def test_fine_tuning_on_a_folder_with_other_classes(anystep, digits, tmp_path):
     assert anystep(*runs.flags("tim_folder", tmp_path / "run", precision="float32", **fields)) == 0
     parent, child, x = tim.load(digits), tim.load(tmp_path / "run"), np.ones((2, 8, 8, 1))
     assert child.run.data.class_names == ("cats", "dogs")
+    names = sampled(anystep, tmp_path / "run", tmp_path / "out", "--labels=dogs,cats", "--count=3", "--steps=1")
+    assert names == ["000000_dogs.png", "000001_cats.png", "000002_dogs.png"]
     np.testing.assert_allclose(child.predict(x, 0.7, 0.2, [0, 1]), parent.predict(x, 0.7, 0.2), atol=1e-6)
     assert [row["label"] for row in child.requests(["dogs", "0"], None, None)] == [1, 0]
     assert anystep(*runs.flags("tim_folder", tmp_path / "other", transport="tim", **fields)) == 2
