@@ -104,8 +104,8 @@ def _class_names(column: Indexable) -> tuple[str, ...]:
 
 
 def _checked(image: np.ndarray, key: str, channels: int) -> np.ndarray:
-    """More `channels` than an image has rows or columns are believed only if the config says so."""
-    last = image.ndim == 3 and (image.shape[-1] in (1, 2, 3, 4, channels) or image.shape[-1] < min(image.shape[:2]))
+    *sides, count = image.shape
+    last = len(sides) == 2 and (count <= 4 or count == channels or count < min(sides) or sides[0] == sides[1])
     fix = "Put the channels last, or if they are, give their number as data.channels."
     require(last and image.size, f"Each {key} must be [height, width, channels], not {image.shape}. {fix}")
     if image.dtype.name == "bfloat16":

@@ -128,7 +128,7 @@ def test_with_no_sound_checkpoint_nothing_is_touched(here, said):
 def test_an_edited_config_is_refused_and_the_stored_one_resumes(here, said):
     assert "--config.batch_size=4" in said(*TRAIN, "--config.batch_size=8", status=2)
     assert "at step 4 already" in said("--workdir=run", "--config.sampler=dbim", "--config.steps=3")
-    assert (read_run("run").config.sampler, read_run("run").config.steps) == ("dbim", 4)
+    assert (read_run("run").config.sampler, read_run("run").config.steps) == ("dbim(eta=0.0, order=1)", 4)
 
 
 def test_init_from_brings_its_network(here, said):
@@ -136,7 +136,10 @@ def test_init_from_brings_its_network(here, said):
         flag for flag in runs.flags("bridge_folder", "tuned", **FIELDS) if "network" not in flag and "sdb" not in flag
     ]
     said(*flags, "--config.init_from=export")
-    assert (read_run("tuned").config.network, read_run("tuned").config.method) == (runs.DIT, "sdb")
+    assert (read_run("tuned").config.network, read_run("tuned").config.method) == (
+        read_run("run").config.network,
+        "sdb",
+    )
     shutil.rmtree("export")
     assert "at step 4 already" in said(*flags, "--config.init_from=export")
 
@@ -171,7 +174,7 @@ def test_past_the_digested_examples_a_moved_name_is_known(here, said, monkeypatc
 def test_a_relative_source_starts_where_training_did(here, said, tmp_path, monkeypatch):
     said(*TRAIN)
     for split in "train", "val":
-        draw(tmp_path / "data" / split / "other.bmp", 50)
+        draw(tmp_path / "data" / split / "other.bmp", 50 + len(split))
     monkeypatch.chdir(tmp_path)
     command = "sample", "--workdir=project/run", "--steps=1", "--out=out"
     said(*command)
@@ -267,7 +270,7 @@ def test_weights_that_are_not_finite_are_not_exported(here, said):
 
 def test_ctrl_c_stops_between_two_network_calls(here, monkeypatch):
     model, calls = bridge.load("run"), []
-    sampler = model._compiled(None, (8, 8))
+    sampler = model._samplers.compiled(None, (8, 8))
 
     def leg(*arguments, compiled=sampler.leg):
         calls.append(arguments[5])
@@ -286,9 +289,8 @@ def test_a_cut_entry_of_the_compilation_cache_is_replaced(tmp_path):
 import jax
 from common import runtime
 
-runtime.enable_compilation_cache()
-jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-print(jax.jit(lambda x: x + 1)(1))
+with runtime.cached_compilation(), jax._src.config.persistent_cache_min_compile_time_secs(0):
+    print(jax.jit(lambda x: x + 1)(1))
 """
 
     def run():
