@@ -30,11 +30,15 @@ def folder_classes(
     depth = len(os.path.commonprefix(list(paths.values())))
     if asked and depth and len(paths) == 1:
         depth -= 1
+    notes = []
     while True:
         tops = {folder: parts[depth] for folder, parts in paths.items() if len(parts) > depth}
         names = set(tops.values())
         if asked or not names or len(names) > 1 and not all(map(is_storage, names)) or len(tops) < len(paths):
             break
+        if len(names) > 1:
+            fix = "To make them classes, add --config.data.condition=folders."
+            notes.append(f"Taken as mere storage: {some(sorted(names), 3)}. {fix}")
         depth += 1
     if not asked:
         if len(tops) < len(paths):
@@ -43,7 +47,7 @@ def folder_classes(
                 return {}, [
                     f"No classes, since some images lie beside {some(sorted(names), 3)}, in no subfolder. {fix}"
                 ]
-            return {}, []
+            return {}, notes
         if any(map(is_storage, names)) or 2 * sum(map(is_serial, names)) > len(names) or "00" in names:
             raise _refusal(where, names)
     # A held-out split need not have the same wrappers.
@@ -51,4 +55,4 @@ def folder_classes(
         parts = _parts(folder)
         if known := [name for name in (*parts[depth : depth + 1], *parts) if name in names]:
             tops.setdefault(folder, known[0])
-    return tops, []
+    return tops, notes

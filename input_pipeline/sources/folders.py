@@ -108,10 +108,10 @@ def _conditioned(
     if condition in ("auto", "folders"):
         train, held_out = ({places[index].inside for index in split.values()} for split in parts[:2])
         of_folder, notes = folder_classes(train, held_out, asked, contents.path)
+        listing = listing.noting(*notes)
         if of_folder:
             classes = {i: of_folder[place.inside] for i, place in enumerate(places) if place.inside in of_folder}
             return _labelled(listing, parts, classes, False), _Conditions()
-        listing = listing.noting(*notes)
     if condition not in ("auto", "none"):
         raise UserError(f"{contents.path} has no {condition} for data.condition. Set --config.data.condition=auto.")
     return listing, _Conditions()
