@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import IO, TypeVar
 
 from etils import epath
+from tqdm import tqdm
 
 from common.errors import require
 from common.storage.files import is_remote
@@ -52,13 +53,15 @@ def size_of(file: str) -> int | None:
 def for_each_file(look: Callable[[str], T], files: Sequence[str]) -> list[T]:
     """One after another while the disk's cache answers, and many at once from a cold disk or a bucket."""
     results: list[T] = []
-    with concurrent.futures.ThreadPoolExecutor(32) as threads:
+    bar = tqdm(None, "Comparing files", len(files), leave=False, unit="file", delay=5)
+    with bar, concurrent.futures.ThreadPoolExecutor(32) as threads:
         while len(results) < len(files):
             few, many = files[len(results) : len(results) + 16], files[len(results) + 16 : len(results) + 4096]
             began = time.perf_counter()
             results += map(look, few)
             slow = time.perf_counter() - began > SLOW_SECONDS * len(few)
             results += (threads.map if slow else map)(look, many)
+            bar.update(len(few) + len(many))
     return results
 
 
