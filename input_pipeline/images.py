@@ -57,18 +57,29 @@ Fit = Callable[[Image.Image, Shape, tuple[float, float]], Image.Image]
 
 def fitted(pixels: Decoded, values: Values, fit: Fit, shape: Shape, place: tuple[float, float] = CENTRE) -> Decoded:
     """In the type of `values`. What a fit adds around the image is the low end of the range, or the first id."""
-    if isinstance(pixels, Image.Image) and values.kind != "ids":
+    if isinstance(pixels, Image.Image) and pixels.mode in ("L", "RGB") and values.kind != "ids":
         return fit(pixels, shape, place)
     pixels = to_array(pixels)
     if pixels.shape[:2] == shape:
         return as_type(pixels, values.dtype)
-    if values.alpha and pixels.dtype == np.uint8 and values.kind != "ids":
-        return fit(Image.fromarray(pixels), shape, place)  # Pillow weighs each colour by its opacity
+    if values.alpha and values.kind != "ids":
+        return _fitted_with_alpha(pixels, values, fit, shape, place)
     ground = np.array(values.ids[0] if values.ids else [low for low, _ in values.bounds(pixels.shape[-1])])
     each = _picked if values.kind == "ids" else _blended
     planes = zip(np.moveaxis(pixels, -1, 0), ground.astype(np.float64), strict=True)
     resized = [each(plane, low, lambda image: np.asarray(fit(image, shape, place))) for plane, low in planes]
     return as_type(np.stack(resized, -1), values.dtype)
+
+
+def _fitted_with_alpha(
+    pixels: np.ndarray, values: Values, fit: Fit, shape: Shape, place: tuple[float, float]
+) -> np.ndarray:
+    """Each colour counts by its opacity, or those that cannot be seen would seep into the edges."""
+    opacity = pixels[..., -1:].astype(np.float32)
+    planes = np.moveaxis(np.concatenate([pixels[..., :-1] * opacity, opacity], -1), -1, 0)
+    resized = np.stack([fit(Image.fromarray(plane), shape, place) for plane in planes], -1)
+    resized[..., :-1] /= np.maximum(resized[..., -1:], 0.5)
+    return as_type(resized, values.dtype)
 
 
 def _blended(plane: np.ndarray, ground: np.float64, fit: Callable[[Image.Image], np.ndarray]) -> np.ndarray:

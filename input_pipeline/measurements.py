@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import IO, TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
 from common.log import log, log_once
 from input_pipeline.images import MAX_PIXELS, Shape
@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 MOST_GUESSED_CHANNELS = 16  # a longer axis may as well count slices or images
 _PILLOWS_COMPRESSIONS = (1, 2, 3, 4, 5, 6, 7, 8, 32771, 32773, 32809, 32946, 34925)  # to LZMA, by the TIFF tag
-_GREY, _RGB, _PALETTE = (0, 1), 2, 3  # photometric interpretations
+_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _YCBCR = 0, 1, 2, 3, 6  # photometric interpretations
+_INKS = (5, 8)  # CMYK and Lab
 _PREMULTIPLIED, _ALPHA = 1, 2  # extra samples
 
 
@@ -66,9 +67,13 @@ def open_deep_png(stream: IO[bytes], start: bytes) -> Opened | None:
     def load() -> np.ndarray:
         import imagecodecs
 
+        stream.seek(0)
         return imagecodecs.png_decode(stream.read())[..., :count]
 
-    opened = _opened_array((height, width, count), "YXC", np.dtype(np.uint16), "png", load)
+    exif = Image.Exif()
+    exif.load(Image.open(stream).info.get("exif", b""))
+    turn = exif.get(ExifTags.Base.Orientation, 1)
+    opened = _opened_array((height, width, count), "YXC", np.dtype(np.uint16), "png", load, turn)
     return opened._replace(header=opened.header._replace(extra="" if count == 3 else "alpha"))
 
 
@@ -101,24 +106,25 @@ def open_tiff(stream: IO[bytes], channels: int) -> Opened | None:
 
 
 def _extra(tiff: "TiffFile", page: "TiffPage") -> Literal["", "alpha", "doubtful", "bands"]:
-    colours = 1 if page.photometric in (*_GREY, _PALETTE) else 3
+    colours = 1 if page.photometric in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _PALETTE) else 3
     if page.samplesperpixel <= colours or page.dtype is None:
         return ""
     marked = page.extrasamples[:1] in ((_PREMULTIPLIED,), (_ALPHA,)) or colours == 3 and not page.extrasamples
     if not (marked and page.samplesperpixel == colours + 1 and page.dtype.kind == "u"):
         return "bands" if colours == 3 else ""
-    scientific = tiff.is_shaped or tiff.is_geotiff or tiff.is_imagej or tiff.is_ome or page.bitspersample != 8
+    named = tiff.is_shaped or tiff.is_geotiff or tiff.is_imagej or tiff.is_ome or page.software.startswith("tifffile")
+    scientific = named or page.bitspersample != 8
     return "doubtful" if page.extrasamples != (_PREMULTIPLIED,) and (scientific or not page.extrasamples) else "alpha"
 
 
 def _is_picture(page: "TiffPage", extra: str, pages: int) -> bool:
-    if page.photometric not in (*_GREY, _RGB):
-        shallow = page.photometric != _PALETTE or page.bitspersample <= 8
-        return shallow and page.photometric <= 8 and page.compression in _PILLOWS_COMPRESSIONS
-    if page.dtype not in (np.uint8, bool) or page.compression not in _PILLOWS_COMPRESSIONS:
+    if page.photometric in _INKS:
+        return True
+    plain = page.photometric in (_BLACK_IS_ZERO, _RGB, _YCBCR) and page.bitspersample == 8
+    if page.dtype not in (np.uint8, bool) or plain and page.compression not in _PILLOWS_COMPRESSIONS:
         return False
-    if page.photometric == _RGB:
-        return extra in ("", "alpha")
+    if page.photometric in (_RGB, _YCBCR, _PALETTE):
+        return extra in ("", "alpha") or page.photometric == _PALETTE
     return extra == "alpha" or page.samplesperpixel == 1 and (pages == 1 or page.bitspersample == 1)
 
 

@@ -16,6 +16,7 @@ from input_pipeline.measurements import Header, Opened
 
 CONVERT_HEIC = "HEIC is not read. Convert such files to JPEG, as `mogrify -format jpg *.heic` does, and remove them."
 BRIGHT = 2**14  # a 16-bit file that reaches this is a picture on its type's whole range, and no 12- or 14-bit scan
+OVERSHOOT = 1.5  # of a picture that is given in Python as floats in [−1, 1], as resizing makes it
 _TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _HEIC = (b"ftypheic", b"ftypheix", b"ftypmif1")  # phones also give them the name of a JPEG
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
@@ -54,7 +55,7 @@ def _open_picture(stream: IO[bytes], eight_bit: bool) -> Opened:
 
     colours = 1 if Image.getmodebase(image.mode) == "L" and image.mode != "PA" else 3
     alpha = image.has_transparency_data and not deep
-    format = "png" if dtype in ("uint8", "uint16") else "tif"
+    format = "png" if dtype in ("uint8", "uint16") and image.format != "TIFF" else "tif"
     header = Header(colours + alpha, dtype, format, extra="alpha" if alpha else "", palette=image.mode in ("P", "PA"))
     return Opened(header, shape, load)
 
@@ -114,7 +115,7 @@ def decode(image: ImageFile | np.ndarray, channels: int, values: Values) -> Deco
     """Pixels that are sure to be on the scale of `values`. A picture stays Pillow's, which resizes it fastest."""
     if isinstance(image, np.ndarray):
         name, pixels = "An image", _with_channels(image, header(image), channels, "An image")
-        if values.is_bytes and image.dtype.kind == "f":  # in Python, a picture may be given in [−1, 1]
+        if values.is_bytes and image.dtype.kind == "f" and np.abs(image).max() <= OVERSHOOT:
             return Values().restore(np.asarray(pixels))
     else:
         name, pixels = image.path, _read(image, channels, values.kind == "eight_bit")
@@ -157,11 +158,13 @@ def _with_channels(pixels: Decoded, found: Header, channels: int, name: str) -> 
     if isinstance(pixels, np.ndarray):
         if found.channels == channels:
             return pixels
-        if found.extra == "bands" and channels in (1, 3):
+        if found.extra == "bands":  # after the colours, which may be all that is wanted
+            if channels not in (1, 3):
+                raise _other_channels(found, channels, name)
             pixels = pixels[..., :3]
         if pixels.dtype != np.uint8 or found.colours not in (1, 3):
             return _deep_with_channels(pixels, found, channels, name)
-        pixels = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels[..., :4])
+        pixels = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
     if channels not in _MODES:
         raise _other_channels(found, channels, name)
     if channels in (1, 3) and pixels.has_transparency_data:

@@ -23,7 +23,6 @@ HEADERS = 256  # files whose type is read; a stray one among the rest is a bad f
 MOST_READ, LEAST_READ, VALUES_READ = 2000, 32, 2**29  # for a range or the ids: images, and numbers in all of them
 GLANCED_AT = 16  # images, to tell ids from pictures
 FEW_IN_AN_IMAGE, MOST_IDS = 32, 256
-OVERSHOOT = 1.5  # of floats that are given in [−1, 1], as resizing makes it
 
 
 class Side(NamedTuple):
@@ -67,7 +66,8 @@ def survey(side: Side, known: Values | None = None) -> Found:
     channels, alpha, about_alpha = _channels(side, [header for _, header in headers], usual, dtype)
     if known:
         return Found(channels, known)
-    values = Values(dtype=dtype, format=usual.format, planar=usual.planar, alpha=alpha)
+    format = "tif" if usual.format == "png" and dtype not in ("uint8", "uint16") else usual.format
+    values = Values(dtype=dtype, format=format, planar=usual.planar, alpha=alpha)
     if dtype == "uint8" and (channels in (1, 3) or alpha):
         values = Values(alpha=alpha)  # a PNG holds all of it
     if side.pixels == "ids" or side.pixels == "auto" and _look_like_ids(side, channels, usual, values):
@@ -122,12 +122,15 @@ def _one_type(side: Side, headers: Sequence[tuple[Stored, Header]]) -> tuple[str
 
 def _channels(side: Side, headers: Sequence[Header], usual: Header, dtype: str) -> tuple[int, bool, tuple[str, ...]]:
     """Their number, whether the last is opacity, and a note."""
-    are_bands = usual.extra == "bands" or usual.extra == "doubtful" and not _looks_like_opacity(side, usual)
+    are_bands = usual.extra == "bands" or usual.extra == "doubtful" and not _looks_like_opacity(side, usual.channels)
     pictures = not are_bands and usual.colours in (1, 3)
     fits_sources = pictures and dtype == "uint8" and side.channels <= 4
     if side.channels and (not side.is_source or fits_sources):
-        may_be_alpha = dtype == "uint8" and usual.format == "npy"  # an array cannot say
-        return side.channels, side.channels in (2, 4) and (pictures or may_be_alpha and side.channels == 4), ()
+        marked = pictures or usual.format == "npy" and dtype == "uint8"  # an array cannot say
+        alpha = (
+            marked and side.channels in (2, 4) and (usual.format == "png" or _looks_like_opacity(side, side.channels))
+        )
+        return side.channels, alpha, ()
     if pictures:
         grey = all(header.colours == 1 for header in headers) and (
             dtype != "uint8" or _grey_or_colour(side, False) == 1
@@ -151,12 +154,12 @@ def _grey_or_colour(side: Side, eight_bit: bool) -> int:
     return 1
 
 
-def _looks_like_opacity(side: Side, usual: Header) -> bool:
+def _looks_like_opacity(side: Side, channels: int) -> bool:
     """Which is mostly all or nothing, and somewhere all."""
 
     def shares(image: Stored) -> tuple[float, float]:
-        last = reading.as_stored(image, usual.channels)[..., -1]
-        return (last == 0).mean(), (last == np.iinfo(usual.dtype).max).mean()
+        last = reading.as_stored(image, channels)[..., -1]
+        return (last == 0).mean(), (last == 2 ** (8 * last.itemsize) - 1).mean()
 
     clear, opaque = np.mean(list(_each(side, GLANCED_AT, shares)) or [(0, 1)], 0)
     return opaque > 0 and clear + opaque > 0.5
@@ -222,6 +225,8 @@ def _measured(side: Side, channels: int, values: Values, in_python: bool) -> tup
     if not measures:
         return dataclasses.replace(values, ranges=((0, 1),) * channels, extremes=(0, 1)), ()
     found, bulk = (_spanning([getattr(x, part) for x in measures]) for part in ("extremes", "bulk"))
+    if values.alpha:
+        found[-1] = 0, np.iinfo(values.dtype).max
     ids = sorted(set().union(*(x.ids for x in measures)))
     values = dataclasses.replace(values, ids=tuple(ids) if len(ids) <= MOST_IDS else ())
     if values.dtype == "uint8" and not side.value_range:
@@ -229,7 +234,7 @@ def _measured(side: Side, channels: int, values: Values, in_python: bool) -> tup
     ranges, notes = _as_rows(found), tuple[str, ...]()
     if side.value_range:
         ranges = _given(side, found)
-    elif in_python and values.dtype.startswith("float") and np.abs(found).max() <= OVERSHOOT:
+    elif in_python and values.dtype.startswith("float") and np.abs(found).max() <= reading.OVERSHOOT:
         ranges = ((-1.0, 1.0),) * channels
         if found.min() >= 0:
             fix = f"If they are in [0, 1], pass 2 * images - 1, or set {side.flag('value_range')[9:]}=(0, 1)."

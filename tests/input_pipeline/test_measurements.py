@@ -102,6 +102,7 @@ def test_every_channel_comes_in_and_goes_out_with_every_value(tmp_path, open_dat
         ("RGB", {"save_all": True, "append_images": [Image.new("RGB", (24, 20))]}),
         ("1", {"compression": "group4"}),
         ("L", {"tiffinfo": {262: 0}}),
+        ("P", {"compression": "zstd"}),
         ("RGBA", {}),
         ("LA", {"compression": "packbits"}),
     ],
@@ -134,6 +135,18 @@ def test_alpha_is_composited_or_kept(tmp_path, open_data, save, white):
     kept = open_data(tmp_path, image_size=64, channels=4)
     assert kept.spec.values.alpha
     np.testing.assert_array_equal(in_units(kept)[0], sprite)
+
+
+def test_unseen_colours_do_not_seep_into_a_sprites_edge(tmp_path, write, read_all):
+    write("a.png", np.where(DISC[..., None], np.uint8([200, 0, 0, 255]), np.uint8([0, 255, 0, 0])))
+    (sprite,) = read_all(tmp_path, image_size=20, channels=4)["image"]
+    assert len(np.unique(sprite[..., 3])) > 2 and (sprite[sprite[..., 3] > 0, :3] == (200, 0, 0)).all()
+
+
+def test_a_band_that_pillow_wrote_as_alpha_can_be_kept_as_one(tmp_path, write, open_data):
+    write("a.tif", BYTES)
+    assert "data.channels=4" in open_data(tmp_path).notes[-1]
+    assert open_data(tmp_path, channels=4).spec.values == Values(format="tif")
 
 
 def nan(path):
