@@ -82,11 +82,14 @@ def open_tiff(stream: IO[bytes], channels: int) -> Opened | None:
     import tifffile
 
     tiff = tifffile.TiffFile(stream, name="image.tif", _multifile=False)  # OME's XML may name other files
-    page, first = tiff.pages.first, tiff.series[0]
+    page = tiff.pages.first
+    extra = _extra(tiff, page)
+    if len(tiff.pages) == 1 and not tiff.is_imagej and _is_picture(page, extra, 1):  # finding the series is slow
+        return None
+    first = tiff.series[0]
     parts = [part for part in tiff.series if (part.shape, part.dtype) == (first.shape, first.dtype)]
     shape, axes = (len(parts), *first.shape), f"I{first.axes}"
     pages = math.prod(shape) // page.size
-    extra = _extra(tiff, page)
     if _is_picture(page, extra, pages) and not (pages > 1 and set(axes) & set("ZTC")):
         if pages > 1:
             log_once(log.warning, "Of TIFFs with several pages in colour or black and white, the first is read.")

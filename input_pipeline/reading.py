@@ -9,6 +9,7 @@ import numpy as np
 from etils import epath
 from PIL import ExifTags, Image, ImageOps
 
+from common.storage.files import is_remote
 from common.values import Values
 from input_pipeline import measurements
 from input_pipeline.images import MAX_PIXELS, BadFile, Decoded, ImageFile, Shape, TooLarge, to_array, unopened
@@ -60,11 +61,17 @@ def _open_picture(stream: IO[bytes], eight_bit: bool) -> Opened:
     return Opened(header, shape, load)
 
 
+def _stream(file: ImageFile) -> IO[bytes]:
+    if file.content is not None:
+        return io.BytesIO(file.content)
+    return epath.Path(file.path).open("rb") if is_remote(file.path) else open(file.path, "rb")  # epath is slow
+
+
 @contextlib.contextmanager
 def _opened(file: ImageFile, channels: int, eight_bit: bool = False) -> Iterator[Opened]:
     """Only the header has been read on entry."""
     try:
-        stream = epath.Path(file.path).open("rb") if file.content is None else io.BytesIO(file.content)
+        stream = _stream(file)
     except OSError as error:
         raise unopened(file.path, error) from None
     start = b""

@@ -13,6 +13,7 @@ import numpy as np
 from common.errors import UserError, require
 from common.values import Rows, Values
 from input_pipeline import reading
+from input_pipeline.ids import Id, distinct, look_like_ids
 from input_pipeline.images import BadFile, ImageFile, TooLarge
 from input_pipeline.measurements import Header
 
@@ -22,7 +23,7 @@ Stored = ImageFile | np.ndarray
 HEADERS = 256  # files whose type is read; a stray one among the rest is a bad file when it comes up
 MOST_READ, LEAST_READ, VALUES_READ = 2000, 32, 2**29  # for a range or the ids: images, and numbers in all of them
 GLANCED_AT = 16  # images, to tell ids from pictures
-FEW_IN_AN_IMAGE, MOST_IDS = 32, 256
+MOST_IDS = 256  # that are listed
 
 
 class Side(NamedTuple):
@@ -81,7 +82,7 @@ def survey(side: Side, known: Values | None = None) -> Found:
     return Found(channels, values, notes + about_alpha)
 
 
-def _each(side: Side, count: int, look: Callable[[Stored], T]) -> Iterator[T]:
+def _each(side: Side, count: int, look: Callable[[Stored], T], at_once: int = 32) -> Iterator[T]:
     """Of evenly spaced images, so the same on every host. Bad files are left to those who count them."""
 
     def attempt(row: int) -> list[T]:
@@ -93,9 +94,9 @@ def _each(side: Side, count: int, look: Callable[[Stored], T]) -> Iterator[T]:
             return []
 
     rows = np.unique(np.linspace(0, side.size - 1, min(count, side.size)).round().astype(int)).tolist()
-    with ThreadPoolExecutor(threads := min(os.cpu_count() or 1, 8)) as pool:
-        for start in range(0, len(rows), 4 * threads):
-            for found in pool.map(attempt, rows[start : start + 4 * threads]):
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+        for start in range(0, len(rows), at_once):
+            for found in pool.map(attempt, rows[start : start + at_once]):
                 yield from found
 
 
@@ -149,7 +150,9 @@ def _grey_or_colour(side: Side, eight_bit: bool) -> int:
     """1 if all the images are stored as grey. It reads headers until one is not."""
     for row in range(side.size):
         with contextlib.suppress(BadFile):
-            if reading.header(side.image(row), eight_bit=eight_bit).colours > 1:
+            if isinstance(image := side.image(row), np.ndarray):  # making each may be slow
+                return image.shape[-1]
+            if reading.header(image, eight_bit=eight_bit).colours > 1:
                 return 3
     return 1
 
@@ -165,45 +168,17 @@ def _looks_like_opacity(side: Side, channels: int) -> bool:
     return opaque > 0 and clear + opaque > 0.5
 
 
-def _distinct(pixels: np.ndarray) -> set[tuple[float, ...]]:
-    """Only the pixels that start a run are sorted, which in a map are few."""
-    rows = pixels.reshape(-1, pixels.shape[-1])
-    starts = np.concatenate([rows[:1], rows[1:][(rows[1:] != rows[:-1]).any(1)]])
-    return set(map(tuple, np.unique(starts, axis=0).tolist()))
-
-
 def _look_like_ids(side: Side, channels: int, usual: Header, values: Values) -> bool:
-    """Few whole numbers that recur from image to image. Flat colours may be a drawing, so only sources' count."""
+    """Flat colours may be a drawing, so only a source's count, or a palette's."""
     if values.dtype.startswith("float") or values.alpha or not (channels == 1 or usual.palette or side.is_source):
         return False
-    uses, few, thick = collections.Counter[tuple[float, ...]](), [], []
-    for row in np.unique(np.linspace(0, side.size - 1, GLANCED_AT, dtype=int)).tolist():
-        with contextlib.suppress(BadFile):
-            pixels = reading.as_stored(side.image(row), channels)
-            thinned = pixels[:: -(-pixels.shape[0] // 64), :: -(-pixels.shape[1] // 64)]
-            if len(_distinct(thinned)) > 4 * FEW_IN_AN_IMAGE:  # a photograph ends the search at once
-                return False
-            uses.update(found := _distinct(pixels))
-            few.append(len(found) <= min(FEW_IN_AN_IMAGE, pixels.size / channels / 16))
-            thick += [_has_areas(pixels)] if len(found) > 1 else []
-    recurring = len(few) == 1 or 3 * sum(count > 1 for count in uses.values()) > len(uses)
-    # Thin lines in one ink would break up, where blending keeps them.
-    return bool(thick and np.mean(few) > 0.5 and recurring and (len(uses) > 2 or np.mean(thick) > 0.5))
-
-
-def _has_areas(pixels: np.ndarray) -> bool:
-    """Whether the rarer of two values lies in areas, as a mask's does, and not in lines or dots."""
-    from scipy.ndimage import binary_erosion
-
-    figure = (pixels != pixels[0, 0]).any(-1)
-    figure = ~figure if figure.mean() > 0.5 else figure
-    return binary_erosion(figure, np.ones((3, 3)), border_value=1).sum() > 0.4 * figure.sum()
+    return look_like_ids(_each(side, GLANCED_AT, lambda image: reading.as_stored(image, channels), 1), usual.palette)
 
 
 class _Measure(NamedTuple):
     extremes: np.ndarray  # [C, 2]
     bulk: np.ndarray  # [C, 2], without the rarest values
-    ids: set[tuple[float, ...]]
+    ids: set[Id]
     on_eight_bits: bool  # floats in [−1, 1] that were made from a picture
 
 
@@ -216,7 +191,7 @@ def _measured(side: Side, channels: int, values: Values, in_python: bool) -> tup
         return _Measure(
             np.array([(plane.min(), plane.max()) for plane in planes]),
             np.quantile(some, (0.002, 0.998), 1).T,
-            _distinct(pixels) if values.kind == "ids" else set(),
+            distinct(pixels) if values.kind == "ids" else set(),
             in_python and np.allclose(levels := (some + 1) * 127.5, levels.round(), 0, 1e-3),
         )
 

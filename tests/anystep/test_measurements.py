@@ -1,5 +1,6 @@
 """Measurements through the commands and the Python calls, on two tiny runs."""
 
+import dataclasses
 import json
 import shutil
 
@@ -14,7 +15,7 @@ from anystep import data
 from anystep.runs import read_config
 from bridge import likeness
 from common.errors import UserError
-from common.evaluation.features import pyramid
+from common.evaluation.features import _for_any_channels, pyramid
 from common.storage import migration
 from common.storage.workdir import read_run
 from common.values import Values
@@ -189,3 +190,21 @@ def test_damaged_values_are_refused(bridge, folder, tmp_path, damage):
     (tmp_path / "config.json").write_text(json.dumps(stored))
     with pytest.raises(UserError, match="config.json"):
         read_run(tmp_path)
+
+
+def test_a_network_for_pictures_sees_other_channels_one_by_one():
+    def apply(params, images):
+        assert images.shape[-1] in (1, 3)
+        return {"features": images.max((1, 2))}
+
+    features = _for_any_channels(apply)({}, BANDS[:2].astype(np.float32))["features"]
+    np.testing.assert_allclose(features[:, 0], BANDS[:2].max((1, 2)).mean(-1), rtol=1e-6)
+
+
+def test_floats_up_to_255_are_refused_by_a_picture_model_with_the_fix(bridge, monkeypatch):
+    pictures = bridge.run.data.with_values({"source": Values()})
+    monkeypatch.setattr(bridge, "run", dataclasses.replace(bridge.run, data=pictures))
+    lines = np.where(LINES[:8, ..., None] > 0, np.uint8(255), np.uint8(0))
+    with pytest.raises(UserError, match="from 0 to 255.*sources / 127.5 - 1"):
+        bridge.translate(lines * 1.0)
+    np.testing.assert_array_equal(bridge.translate(lines, steps=1), bridge.translate(lines / 127.5 - 1, steps=1))

@@ -14,6 +14,7 @@ from common.errors import UserError
 from common.storage.image_files import encoded
 from common.values import Values
 from input_pipeline import images, loader, opening, prepare, reading, survey
+from input_pipeline.ids import look_like_ids
 from input_pipeline.images import ImageFile
 
 RANDOM = np.random.default_rng(0)
@@ -277,6 +278,17 @@ def test_lines_are_blended_unless_the_config_calls_them_ids(tmp_path, write, rea
     write("a.png", np.eye(64, dtype=np.uint8) * 255)
     assert len(np.unique(read_all(tmp_path, image_size=20)["image"])) > 2
     assert set(np.unique(read_all(tmp_path, image_size=20, pixels="ids")["image"])) == {0, 255}
+
+
+def test_what_is_taken_for_ids():
+    from scipy.ndimage import gaussian_filter
+
+    cells = RANDOM.permutation(144).reshape(12, 12).repeat(9, 0).repeat(9, 1)
+    gradients = np.indices((32, 32))[1] * 130, np.indices((256, 256))[1] // 9
+    others = *gradients, gaussian_filter(DISC * 255, 1), RANDOM.poisson(4, (64, 64)), np.full((64, 64), 9)
+    assert all(look_like_ids([pixels[..., None]] * 2, False) for pixels in (cells, DISC * 1, BANDS[..., 0] % 5))
+    assert not any(look_like_ids([pixels[..., None]] * 2, False) for pixels in others)
+    assert not look_like_ids((DISC[..., None] * level for level in range(900, 909)), False)
 
 
 def test_an_id_map_that_is_made_holds_only_ids():
