@@ -92,6 +92,7 @@ def evaluate(
     reference: File | None = None,
     seed: int = 0,
     plugins: Plugins = (),
+    accept_changed_data: bool = False,
     **fields: object,
 ) -> list[Mapping[str, object]]:
     """The `evaluate` command's lines: for each number of steps, `frechet`, `kid` and the other scores.
@@ -104,9 +105,8 @@ def evaluate(
 
         common.plugins.load(plugins)
         fields |= {field: value for field, value in asked.items() if value is not None}
-        return list(
-            evaluate.of_workdir(os.fspath(workdir), fields, os.fspath(reference) if reference else None, seed=seed)
-        )
+        given = os.fspath(reference) if reference else None
+        return list(evaluate.of_workdir(os.fspath(workdir), fields, given, accept_changed_data, seed))
 
 
 def export(workdir: File, out: File, plugins: Plugins = (), **fields: object) -> None:

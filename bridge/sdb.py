@@ -5,7 +5,7 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from bridge import samplers
-from bridge.losses import denoising_loss
+from bridge.losses import denoising_term
 from bridge.method import Given, Translator
 from bridge.paths import PATHS
 from bridge.preconditioning import PRECONDITIONINGS, Denoiser
@@ -41,7 +41,7 @@ class SDB:
 
         base_keys, loss_keys = split_rows(keys, 2)
         anchor = self._anchor(given.source, normal_rows(base_keys, target.shape[1:]))
-        return denoising_loss(self.denoiser, network, target, anchor, loss_keys, has_extras=True)
+        return denoising_term(self.denoiser, network, target, anchor, loss_keys)
 
     def translator(self, name: str) -> Translator:
         sampler, path = choose(samplers.SAMPLERS, name, "sampler"), self.denoiser.path

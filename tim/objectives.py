@@ -34,7 +34,7 @@ class Objective:
     cosine_weight: float = 1.0
     adaptive_power: float = 1.0  # each row's loss L is divided by (L + adaptive_offset) to this power
     adaptive_offset: float = 1e-5
-    model_tangent: bool = False  # df/dt follows the model's own r = t flow, not the example's noisy one (iMF)
+    model_tangent: bool = False  # df/dt follows the model's own r = t flow, not the example's noisy one
     segments: int = 0  # if set, r is the start of t's segment
     hop: float = 0.0  # if set, the target is a jump composed through s = t − hop, in unit time (Eq. 45)
     halve: bool = False  # if set, through s = (t + r) / 2 (Eq. 46)

@@ -23,7 +23,7 @@ def direct() -> Output:
 
 
 def image(floor: float = 0.05) -> Output:
-    """The output is where f would land at r = 0 (pMF), so the network need not carry the noise through its layers.
+    """The output is where f would land at r = 0, so the network need not carry the noise through its layers.
 
     B vanishes with t, so below `floor`, in unit time, the conversion stays that of `floor`.
     """

@@ -81,7 +81,7 @@ def test_new_settings_do_not_compile_again(digits):
     first = model.sample([1, 7, 3], steps=1)
     assert not np.array_equal(first, model.sample([1, 7, 3], steps=1, guidance=3.0))
     model.sample([4, 5, 6, 7], steps=5, seed=9)
-    assert model._compiled(None, (8, 8)).leg._cache_size() == 1
+    assert model._samplers.compiled(None, (8, 8)).leg._cache_size() == 1
 
 
 def test_a_model_with_other_weights_does_not_use_the_cast_ones(digits):
@@ -126,7 +126,7 @@ def test_an_export_samples_as_its_run(anystep, digits, tmp_path, monkeypatch):
 def test_a_future_format_is_refused(digits, tmp_path):
     stored = json.loads((digits / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(stored | {"format_version": 3}))
-    with pytest.raises(UserError, match="format version 2.*Upgrade"):
+    with pytest.raises(UserError, match="format version 3.*Upgrade"):
         tim.load(tmp_path)
 
 
@@ -300,7 +300,7 @@ TRAIN, SAMPLE = "--config=tim_digits --workdir=NEW", "sample --workdir=RUN --out
         (f"{TRAIN} --config.steps=2147483648", "limit"),
         (f"{TRAIN} --config.network=dit(64,1000000,4)", "depth is past the limit"),
         pytest.param(f"{TRAIN} --config.network=dit({'-' * 20_000}1)", "Cannot read network", id="nested choice"),
-        pytest.param(f"{TRAIN} --config.data.buckets={'[' * 20_000}", "takes a value like", id="nested value"),
+        pytest.param(f"{TRAIN} --config.data.buckets={'[' * 20_000}", "must be a list", id="nested value"),
         ("--workdir=NEW", "add --config=FILE"),
         (f"{SAMPLE} --size=10x8", "multiples of 4"),
         (f"{SAMPLE} --sources=NEW", "Only a bridge"),
