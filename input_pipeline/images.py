@@ -77,7 +77,7 @@ def _fitted_with_alpha(
     """Each colour counts by its opacity, or those that cannot be seen would seep into the edges."""
     opacity = pixels[..., -1:].astype(np.float32)
     planes = np.moveaxis(np.concatenate([pixels[..., :-1] * opacity, opacity], -1), -1, 0)
-    resized = np.stack([fit(Image.fromarray(plane), shape, place) for plane in planes], -1)
+    resized = np.stack([np.asarray(fit(Image.fromarray(plane), shape, place)) for plane in planes], -1)
     resized[..., :-1] /= np.maximum(resized[..., -1:], 0.5)
     return as_type(resized, values.dtype)
 
