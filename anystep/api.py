@@ -61,9 +61,8 @@ def train(
         elif data is not None:
             listing = arrays.listed(data, class_names, flatten(fields).get("data.channels", 0))
             # The user's own config, or a stored one, was meant for this data. A shipped one was not.
-            shipped = (
-                isinstance(config, str | os.PathLike) and (runs.SHIPPED_CONFIGS / f"{Path(config).stem}.py").exists()
-            )
+            file = Path(config).resolve() if isinstance(config, str | os.PathLike) else None
+            shipped = file and (not file.is_file() or file.parent == runs.SHIPPED_CONFIGS.resolve())
             fields = (arrays.fields_for(listing) if shipped else {"data.source": arrays.SOURCE}) | fields
             fields.setdefault("data.workers", 0)  # processes would each need a copy of the data
         chosen = None if config is None else runs.read_config(config, fields)

@@ -43,7 +43,8 @@ def bound_run(run: Run) -> Run:
             continue
         added = {f"{field}.{x.name}": x.name for x in parse_sum(text, field) if x.name not in table.built_in}
         plugins |= {key: table.plugins.get(name, run.plugins.get(key, "unknown")) for key, name in added.items()}
-        if not any(key in run.plugins and name not in table for key, name in added.items()):
+        takes_arguments = field != "data.fit"  # whose entries are the functions themselves
+        if takes_arguments and not any(key in run.plugins and name not in table for key, name in added.items()):
             fields[field] = bound(table, text, field)
     return dataclasses.replace(run.with_fields(**fields), plugins=plugins)
 

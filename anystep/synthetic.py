@@ -51,7 +51,9 @@ def frozen_shapes(frozen: dict[str, Frozen]) -> dict[str, object]:
 def made_up(shapes: object) -> Any:
     random = np.random.default_rng(0)
 
-    def array(x: jax.ShapeDtypeStruct) -> np.ndarray:
+    def array(x: jax.ShapeDtypeStruct) -> np.ndarray | jax.Array:
+        if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+            return jax.random.split(jax.random.key(0), x.shape)
         if x.dtype == np.uint8:
             return random.integers(256, size=x.shape, dtype=np.uint8)
         return (0.02 * random.standard_normal(x.shape, np.float32)).astype(x.dtype)  # label 0, and no padding

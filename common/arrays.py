@@ -17,6 +17,7 @@ Scalar = Annotated[Array, "[]"]
 
 Params = dict[str, Array]  # "blocks.0.mlp.out.kernel" → array
 Shapes = dict[str, jax.ShapeDtypeStruct]
+Matrices = dict[str, tuple[int, int]]  # a parameter → (inputs, outputs); stacked layers hold several such
 Tree = TypeVar("Tree")  # any nest of arrays, whose structure a function keeps
 
 

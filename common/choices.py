@@ -3,32 +3,40 @@
 import ast
 import inspect
 import sys
+import traceback
+from collections import UserDict
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from common.errors import UserError, require, unknown
 
 T = TypeVar("T")
 
-SUPPLIED = ("task", "rngs", "hidden_names")  # arguments that anystep gives to the entries that have them
-_ACCEPTED_TYPES = {float: (int, float), int: (int,), bool: (bool,), str: (str,)}
+SUPPLIED = ("task", "rngs", "hidden_matrices")  # arguments that anystep gives to the entries that have them
+_ACCEPTED_TYPES = {"float": (int, float), "int": (int,), "bool": (bool,), "str": (str,)}
 
 
-class Table(dict[str, Callable[..., T]]):
+class Table(UserDict[str, Callable[..., T]]):
     """The choices for one config field. A plugin adds to it by assignment."""
 
     def __init__(self, entries: Mapping[str, Callable[..., T]]):
-        super().__init__(entries)
-        self.built_in = frozenset(entries)
+        self.data, self.built_in = dict(entries), frozenset(entries)
         self.plugins: dict[str, str] = {}  # an added name → the file or module that added it
 
     def __setitem__(self, name: str, entry: Callable[..., T]) -> None:
         require(name not in self.built_in, f"{name} is built in, and stored runs rely on it. Choose another name.")
         require(name.isidentifier() and callable(entry), f"{name!r} must be a plain name, for a function or a class.")
-        caller = sys._getframe(1).f_globals
+        frames = (frame.f_globals for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        caller = next(
+            names for names in frames if names.get("__name__") not in (__name__, "collections.abc")
+        )  # as in `update`
         self.plugins[name] = caller["__spec__"].name if caller.get("__spec__") else caller.get("__file__", "__main__")
-        super().__setitem__(name, entry)
+        self.data[name] = entry
+
+    def __ior__(self, entries: Mapping[str, Callable[..., T]]) -> Self:  # type: ignore[override, misc]
+        self.update(entries)
+        return self
 
 
 Tables = Mapping[str, Table[Any]]  # by their config fields
@@ -117,8 +125,11 @@ def _arguments(
         takes = ", ".join(parameters) or "no arguments"
         raise UserError(f"In {field} {str(choice)!r}: {error}. {choice.name} takes {takes}.") from None
     for name, value in given.arguments.items():
-        if (expected := parameters[name].annotation) in _ACCEPTED_TYPES and value is not parameters[name].default:
-            message = f"In {field} {str(choice)!r}: {name} must be of type {expected.__name__}, not {value!r}."
+        require(parameters[name].kind != inspect.Parameter.VAR_POSITIONAL, f"Give {choice.name} a tuple, not *{name}.")
+        require(_is_literal(value), f"In {field} {str(choice)!r}: {name} must be finite.")
+        expected = getattr(annotation := parameters[name].annotation, "__name__", annotation)  # which may be text
+        if expected in tuple(_ACCEPTED_TYPES) and value is not parameters[name].default:
+            message = f"In {field} {str(choice)!r}: {name} must be of type {expected}, not {value!r}."
             require(type(value) in _ACCEPTED_TYPES[expected], message)
     given.apply_defaults()
     return dict(zip(given.arguments, given.args, strict=False)) | given.kwargs

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
-from common.arrays import Images, Keys, Loop, Params, Scalar, Shapes, fold_rows
+from common.arrays import Images, Keys, Loop, Matrices, Params, Scalar, Shapes, fold_rows
 from common.choices import Tables, choose, parse_sum
 from common.data import Batch, DataSpec
 from common.errors import require
@@ -19,6 +19,7 @@ from common.storage.workdir import Run
 from common.terms import LOSS_TERMS, Loss, Prediction, Term
 
 LARGEST_SIDE = 4096  # to sample at
+_TRAINERS_METRICS = "step finite gradient_norm learning_rate skipped_steps images_per_second data_wait_seconds".split()
 _FIRST_TERM_KEY = 16  # a method numbers its own draws from 0
 
 Loaded = dict[str, Any]  # each `Frozen` by its name, loaded
@@ -119,7 +120,7 @@ class Pipeline(abc.ABC):
         """Divides every image's sides."""
         return self.blueprint.abstract.stride * self.downscale
 
-    def hidden_names(self) -> frozenset[str]:
+    def hidden_matrices(self) -> Matrices:
         return self.blueprint.matrices_in(self.blueprint.abstract.hidden_layers())
 
     def chosen_sampling(self, sampler: str | None = None, size: tuple[int, int] | None = None) -> Sampling:
@@ -138,18 +139,23 @@ class Pipeline(abc.ABC):
         choices = parse_sum(self.run.config.loss_terms, "loss_terms")
         terms = {choice.name: choose(LOSS_TERMS, str(choice), "loss_terms") for choice in choices}
         require(len(terms) == len(choices), "loss_terms names a term twice. Give the second an entry of its own.")
+        for name, term in terms.items():
+            require(isinstance(term, Term | None), f"The loss term {name} must return Term(loss, weight).")
         return {name: term for name, term in terms.items() if term}
 
     def frozen_for_training(self, batch: Batch) -> dict[str, Frozen]:
         return self.frozen_for_data(batch) | {
-            f"{name} term": Frozen(x.load, x.shapes) for name, x in self.terms.items()
+            f"{name} term": Frozen(x.frozen, x.shapes) for name, x in self.terms.items()
         }
 
     def loss(self, params: Params, batch: Batch, keys: Keys, context: Context) -> tuple[Scalar, dict[str, Scalar]]:
         """own loss + Σ weight × the mean of a term over the rows; and the metrics."""
         value, metrics, features, estimate, target, t, r = self.own_loss(params, batch, keys, context)
         for number, (name, term) in enumerate(self.terms.items(), _FIRST_TERM_KEY):
-            require(name not in (*metrics, "step"), f"{name} is a metric already. Give the loss term another name.")
+            require(
+                name not in (*metrics, *_TRAINERS_METRICS),
+                f"{name} is a metric already. Give the loss term another name.",
+            )
             network, own_keys = self.blueprint.bind(params), fold_rows(keys, number)
             prediction = Prediction(estimate, target, t, r, features, batch, own_keys, network)
             metrics[name] = term.loss(prediction, context.frozen[f"{name} term"]).astype(jnp.float32).mean()

@@ -7,6 +7,7 @@ import functools
 import importlib.metadata
 import os
 import runpy
+import sys
 import traceback
 from collections.abc import Callable, Iterable
 
@@ -21,6 +22,8 @@ def load(files: Plugins = ()) -> None:
     _load_installed()
     for file in map(os.path.expanduser, [files] if isinstance(files, str | os.PathLike) else files):
         require(os.path.isfile(file), f"There is no plugin {file}. Give the path of a Python file.")
+        if (folder := os.path.dirname(os.path.abspath(file))) not in sys.path:
+            sys.path.append(folder)  # so that it can import its neighbours, as a script can
         _run(file, functools.partial(runpy.run_path, file))
 
 

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 from jax import Array
 
 from common.arrays import Images, Keys, PerRow, Scalar
 from common.choices import Table
 from common.data import Batch
+from common.errors import require
 
 
 class Loss(NamedTuple):
@@ -51,6 +53,14 @@ class Term(NamedTuple):
     weight: float = 1.0
     load: Callable[[], object] = lambda: None
     shapes: object = None  # of what `load` returns, so that `plan` and `benchmark` need not call it
+
+    def frozen(self) -> object:
+        """What `load` returns, with any Flax module's dropout off and its batch statistics fixed."""
+        loaded = self.load()
+        for part in jax.tree.leaves(loaded, is_leaf=lambda x: hasattr(x, "eval")):
+            require(not callable(part) or hasattr(part, "eval"), "A term's `load` must return arrays or Flax modules.")
+            getattr(part, "eval", lambda: None)()
+        return loaded
 
 
 LOSS_TERMS = Table[Term | None]({"none": lambda: None})

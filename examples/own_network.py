@@ -7,12 +7,13 @@ anystep export --plugins=examples/own_network.py --workdir=runs/mlp --out=export
 """
 
 import math
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from flax import nnx
 
-from common.arrays import Images, PerRow
-from common.networks.layers import sinusoids
+from common.arrays import Images, Params, PerRow
+from common.networks.layers import relabelled, sinusoids
 from common.networks.protocol import Condition, Network, Task
 from common.networks.table import NETWORKS
 
@@ -36,6 +37,9 @@ class MLP(Network):
 
     def hidden_layers(self) -> list[nnx.Module]:  # Muon trains these, and AdamW the rest
         return list(self.blocks)
+
+    def with_classes(self, params: Params, old_labels: Sequence[int]) -> Params:  # to fine-tune on other classes
+        return relabelled(params, old_labels, "labels.embedding", "first.bias")
 
 
 NETWORKS["mlp"] = MLP

@@ -91,9 +91,12 @@ def masked_centre(share: float = 0.5) -> Degradation:
     return functools.partial(_mask_centre, share=share)
 
 
-def made_from(degrade: Degradation, channels: int, values: Values) -> tuple[int, Values]:
+def made_from(degrade: Degradation, shape: tuple[int, int, int], values: Values) -> tuple[int, Values]:
     """The channels and values of the sources that it makes from such targets."""
-    made = degrade(values.for_batch(np.zeros((1, 4, 4, channels), values.dtype)))
+    made, channels = np.asarray(degrade(given := values.for_batch(np.zeros((1, *shape), values.dtype)))), shape[-1]
+    fits = made.ndim == 4 and made.shape[:3] == given.shape[:3] and made.dtype in (given.dtype, np.uint8)
+    found = f"data.degrade made {made.dtype} {made.shape} of {given.dtype} {given.shape}."
+    require(fits, f"{found} It must keep the type, the height and the width.")
     kind = "eight_bit" if values.kind == "eight_bit" else "continuous"
     if made.dtype == np.uint8 and not (values.is_bytes and made.shape[-1] == channels):
         return made.shape[-1], Values(kind)

@@ -38,7 +38,7 @@ SOURCES = Table[Listing](
     }
 )
 BUILT_IN = ("digits", "fashion_mnist")
-_PATH_ARGUMENTS = ("folder", "data_dir", "sources", "targets")
+_PATH_ARGUMENTS = ("path", "folder", "data_dir", "sources", "targets")
 
 
 def bucket_shapes(data: ConfigDict) -> list[Shape]:
@@ -93,7 +93,7 @@ def _has_old_rules(data: ConfigDict) -> bool:
 
 
 def _list(data: ConfigDict) -> Listing:
-    sources = SOURCES | migration.SOURCES if _has_old_rules(data) else SOURCES
+    sources = {**SOURCES, **migration.SOURCES} if _has_old_rules(data) else SOURCES
     if expand(data.source).exists() and data.get("layout"):
         name, args, kwargs = parse(data.layout, "data.layout")
         args, kwargs = jax.tree.map(
@@ -113,7 +113,10 @@ def _list(data: ConfigDict) -> Listing:
 
 def list_splits(data: ConfigDict, listing: Listing | None = None) -> tuple[Listing, Parts]:
     """Of a source that is not prepared."""
-    listing = listing or _list(data)
+    try:
+        listing = listing or _list(data)
+    except FileNotFoundError as error:  # in a plugin's source
+        raise UserError(f"Cannot read data.source {data.source}: {error}. Check the path.") from None
     if listing.parts and listing.is_settled:
         return listing, listing.parts
     if _has_old_rules(data):
@@ -188,7 +191,7 @@ def with_degradation(dataset: Dataset, data: ConfigDict) -> Dataset:
     if dataset.storage == "shards":
         has_pixels = "image" in shards.read_manifest(expand(data.source))["report"]["keys"]
         require(has_pixels, f"{data.source} has no pixels to make pairs from. Prepare it again, keeping them.")
-    source_channels, source_values = made_from(degrade, spec.channels, spec.values)
+    source_channels, source_values = made_from(degrade, (spec.height, spec.width, spec.channels), spec.values)
     spec = DataSpec(spec.height, spec.width, spec.channels, (), source_channels, False, spec.values, source_values)
     return dataclasses.replace(dataset, spec=spec, degrade=degrade, settings=f"{dataset.settings} {data.degrade}")
 

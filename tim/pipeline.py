@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from ml_collections import ConfigDict
 
-from common.arrays import Images, Keys, Loop, Params, Shapes, normal_rows, per_row, split_rows, uniform_rows
+from common.arrays import Images, Keys, Loop, Matrices, Params, Shapes, normal_rows, per_row, split_rows, uniform_rows
 from common.choices import Tables, choose
 from common.data import Batch, DataSpec, to_float
 from common.errors import require
@@ -42,7 +42,7 @@ class TimPipeline(Pipeline):
         self.method = Method.of(config)
         self.autoencoder = choose(AUTOENCODERS, config.autoencoder, "autoencoder")
         unbounded = {"bounded": OUTPUTS["image"]} if self.autoencoder else {}  # latents have no range
-        self.output = choose(OUTPUTS | unbounded, config.output, "output")
+        self.output = choose({**OUTPUTS, **unbounded}, config.output, "output")
         self.repa = choose(PATCH_ENCODERS, config.repa, "repa")
         self.text_encoder = choose(TEXT_ENCODERS, config.text_encoder, "text_encoder") if data.captioned else None
         self.model_guidance = choose(MODEL_GUIDANCES, config.model_guidance, "model_guidance")
@@ -90,9 +90,9 @@ class TimPipeline(Pipeline):
         aligned = {"repa": repa.term(self.repa, self.run.config.repa_weight, self.dtype)} if self.repa else {}
         return aligned | super().terms
 
-    def hidden_names(self) -> frozenset[str]:
+    def hidden_matrices(self) -> Matrices:
         projector = getattr(self.blueprint.abstract, repa.PROJECTOR) if self.repa else ()
-        return super().hidden_names() | self.blueprint.matrices_in(projector)
+        return super().hidden_matrices() | self.blueprint.matrices_in(projector)
 
     def sampling(self, sampler: str, size: tuple[int, int]) -> Sampling:
         chosen, shape = choose(samplers.SAMPLERS, sampler, "sampler"), self._shape(size)
@@ -134,9 +134,10 @@ class TimPipeline(Pipeline):
         names, old_label = self.run.data.class_names, {name: label for label, name in enumerate(data.class_names)}
         if not old_label or data.class_names == tuple(map(str, range(len(names)))):  # as in imported weights
             return params
+        params = self.blueprint.abstract.with_classes(params, [old_label.get(name, -1) for name in names])
         if names:
             log.info("%d of %d classes keep their embeddings.", len(old_label.keys() & names), len(names))
-        return self.blueprint.abstract.with_classes(params, [old_label.get(name, -1) for name in names])
+        return params
 
     def frozen_for_data(self, batch: Batch) -> dict[str, Frozen]:
         if not self.autoencoder or "latent" in batch:

@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from common.arrays import Images, Keys, Params, PerRow
+from common.errors import require
 from common.networks.remat import Remat
 
 Features = Annotated[Array, "float32 [B, rows, columns, feature_width]"]
@@ -70,4 +71,6 @@ class Network(nnx.Module):
 
     def with_classes(self, params: Params, old_labels: Sequence[int]) -> Params:
         """Another run's weights, for fine-tuning: each of this run's classes had that label there, or -1."""
+        same = list(old_labels) == list(range(len(old_labels)))
+        require(same, f"To fine-tune on other classes, give {type(self).__name__} a method with_classes.")
         return params

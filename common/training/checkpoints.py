@@ -92,19 +92,23 @@ def restore(workdir: epath.Path, like: State) -> tuple[tuple[State, dict[str, An
         tally = _on_every_host(lambda: _verified_json(folder, "progress"))
         return state._replace(ema=ema), tally
 
-    return _newest_sound(workdir, read)
+    return _newest_sound(workdir, like.ema, read)
 
 
 def read_ema(workdir: epath.Path, like: Params) -> tuple[Params, int]:
     """The newest sound averaged weights and their step. Training may go on meanwhile."""
-    return _newest_sound(workdir, lambda folder: _arrays(folder, "ema", like))
+    return _newest_sound(workdir, like, lambda folder: _arrays(folder, "ema", like))
 
 
 class _Damaged(Exception):
     pass
 
 
-def _newest_sound(workdir: epath.Path, read: Callable[[epath.Path], T]) -> tuple[T, int]:
+def _newest_sound(workdir: epath.Path, weights: Params, read: Callable[[epath.Path], T]) -> tuple[T, int]:
+    folders = [_folder(workdir) / str(step) for step in reversed(step_folders(workdir))]
+    if folders and all(misfit := _misfit(folder, weights) for folder in folders):
+        fix = "Undo any edit of config.json or of the network's code, or use a new workdir."
+        raise UserError(f"The weights in {workdir} are another network's: {misfit}. {fix}")
     faults: list[str] = []
     for step in reversed(step_folders(workdir)):
         try:
@@ -118,6 +122,17 @@ def _newest_sound(workdir: epath.Path, read: Callable[[epath.Path], T]) -> tuple
     if not faults:
         raise UserError(f"{workdir} has no checkpoint yet. Train until its first one is saved.")
     raise UserError(f"{faults[0]} No other is sound. Undo any edit of config.json, restore a copy, or start anew.")
+
+
+def _misfit(folder: epath.Path, weights: Params) -> str:
+    """The first tensor that was saved with another shape or not at all. What cannot be read is damaged instead."""
+    with contextlib.suppress(Exception), contextlib.closing(ocp.StandardCheckpointHandler()) as handler:
+        stored, wanted = (
+            {k: tuple(x.shape) for k, x in xs.items()} for xs in (handler.metadata(folder / "ema"), weights)
+        )
+        for name, _ in sorted(stored.items() ^ wanted.items()) if stored else ():
+            return f"{name} was {stored.get(name, 'absent')}, and is now {wanted.get(name, 'absent')}"
+    return ""
 
 
 def _arrays(folder: epath.Path, item: str, like: T) -> T:

@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable, Generator, Iterator
 from typing import NamedTuple
 
@@ -199,7 +200,8 @@ class _Loop:
 
 
 def _bar(start: int, steps: int) -> tqdm:
-    from tqdm.auto import tqdm  # which looks for a notebook's widgets
+    with warnings.catch_warnings(action="ignore"):  # a notebook without widgets gets the plain bar
+        from tqdm.auto import tqdm
 
     seconds = 0.2 if sys.stderr.isatty() or "ipykernel" in sys.modules else 60
     return tqdm(initial=start, total=steps, unit="step", mininterval=seconds, disable=jax.process_index() > 0)

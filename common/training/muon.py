@@ -3,21 +3,22 @@
 import collections
 import math
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 from jax.typing import DTypeLike
 from optax.contrib import MuonState
 
-from common.arrays import Params
+from common.arrays import Matrices, Params
 from common.networks.backend.arithmetic import batched_matmul, operand
 
 ITERATIONS = 5
 ADAM_RMS = 0.2  # the usual size of AdamW's update (arXiv 2502.16982)
 
 
-def scale_by_muon(momentum: float) -> optax.GradientTransformationExtraArgs:
-    """Its `update` takes the run's precision as `dtype`. A kernel's last axis is its outputs."""
+def scale_by_muon(momentum: float, sides: Matrices) -> optax.GradientTransformationExtraArgs:
+    """Its `update` takes the run's precision as `dtype`."""
 
     def update(
         grads: Params, state: MuonState, params: object = None, *, dtype: DTypeLike = jnp.float32, **_: object
@@ -26,28 +27,29 @@ def scale_by_muon(momentum: float) -> optax.GradientTransformationExtraArgs:
         # Nesterov's step, with both terms corrected for their bias.
         ahead = optax.tree.scale(momentum / (1 - momentum ** (count + 1)), mean)
         ahead = optax.tree.add_scale(ahead, (1 - momentum) / (1 - momentum**count), grads)
-        hidden = {name: x for name, x in ahead.items() if not isinstance(x, optax.MaskedNode)}
-        return ahead | _all_orthogonalised(hidden, state.ns_coeffs, dtype), state._replace(count=count, mu=mean)
+        layers = {name: list(operand(ahead[name], dtype).reshape(-1, *shape)) for name, shape in sides.items()}
+        matrices, nest = jax.tree.flatten(layers)
+        layers = jax.tree.unflatten(nest, _all_orthogonalised(matrices, state.ns_coeffs, dtype))
+        updates = {name: jnp.stack(matrices).reshape(ahead[name].shape) for name, matrices in layers.items()}
+        return ahead | updates, state._replace(count=count, mu=mean)
 
     return optax.GradientTransformationExtraArgs(optax.contrib.scale_by_muon().init, update)
 
 
-def _all_orthogonalised(kernels: Params, coefficients: Array, dtype: DTypeLike) -> Params:
+def _all_orthogonalised(matrices: list[Array], coefficients: Array, dtype: DTypeLike) -> list[Array]:
     """Each is turned upright, and those of one width and about one height are padded with zeros and stacked."""
-    stacks: dict[tuple[int, int], Params] = collections.defaultdict(dict)
-    wide = {name for name, kernel in kernels.items() if kernel.size < kernel.shape[-1] ** 2}
-    for name, kernel in kernels.items():
-        matrix = operand(kernel, dtype).reshape(-1, kernel.shape[-1])
-        matrix = matrix.T if name in wide else matrix
-        stacks[matrix.shape[1], (len(matrix) - 1).bit_length()][name] = matrix
+    stacks: dict[tuple[int, int], dict[int, Array]] = collections.defaultdict(dict)
+    wide = [x.shape[0] < x.shape[1] for x in matrices]
+    for number, x in enumerate(matrices):
+        stacks[min(x.shape), (max(x.shape) - 1).bit_length()][number] = x.T if wide[number] else x
 
-    updates = {}
-    for matrices in stacks.values():
-        height = max(map(len, matrices.values()))
-        stack = jnp.stack([jnp.pad(x, ((0, height - len(x)), (0, 0))) for x in matrices.values()])
-        for (name, x), padded in zip(matrices.items(), _orthogonalised(stack, coefficients, dtype), strict=True):
+    updates = list(matrices)
+    for members in stacks.values():
+        height = max(map(len, members.values()))
+        stack = jnp.stack([jnp.pad(x, ((0, height - len(x)), (0, 0))) for x in members.values()])
+        for (number, x), padded in zip(members.items(), _orthogonalised(stack, coefficients, dtype), strict=True):
             update = ADAM_RMS * math.sqrt(len(x)) * padded[: len(x)]
-            updates[name] = (update.T if name in wide else update).reshape(kernels[name].shape)
+            updates[number] = update.T if wide[number] else update
     return updates
 
 

@@ -1,12 +1,13 @@
 """Optimisers, learning-rate schedules and the EMA's warm-up."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import optax
 from jax import Array
 from ml_collections import ConfigDict
 
+from common.arrays import Matrices
 from common.choices import Table, choose
 from common.training.muon import scale_by_muon
 
@@ -19,13 +20,15 @@ def radam(b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> optax.Gradie
     return optax.radam(1.0, b1, b2, eps)
 
 
-def muon(momentum: float = 0.95, decay: float = 0.01, *, hidden_names: Collection[str]) -> optax.GradientTransformation:
+def muon(momentum: float = 0.95, decay: float = 0.01, *, hidden_matrices: Matrices) -> optax.GradientTransformation:
     """Muon for the hidden matrices and AdamW for the rest, with updates of one size so that one rate serves."""
     # The identity keeps the places of the states in a checkpoint.
-    hidden = optax.chain(scale_by_muon(momentum), optax.identity(), optax.add_decayed_weights(decay), optax.scale(-1))
+    hidden = optax.chain(
+        scale_by_muon(momentum, hidden_matrices), optax.identity(), optax.add_decayed_weights(decay), optax.scale(-1)
+    )
     return optax.partition(
         {"muon": hidden, "adam": optax.nadamw(1.0, b2=0.95, weight_decay=decay)},
-        lambda params: {name: "muon" if name in hidden_names else "adam" for name in params},
+        lambda params: {name: "muon" if name in hidden_matrices else "adam" for name in params},
     )
 
 

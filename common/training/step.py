@@ -37,7 +37,7 @@ class Trainer:
     def __init__(self, pipeline: Pipeline):
         self.pipeline, self.config, config = pipeline, pipeline.run.config, pipeline.run.config
         self.layout = choose(LAYOUTS, config.parallel, "parallel")
-        optimizer = choose(OPTIMIZERS, config.optimizer, "optimizer", hidden_names=pipeline.hidden_names())
+        optimizer = choose(OPTIMIZERS, config.optimizer, "optimizer", hidden_matrices=pipeline.hidden_matrices())
         self.optimizer = optax.with_extra_args_support(optimizer)
         self.learning_rate = learning_rate(config)
         self.row_multiple = self.layout.mesh.size * config.accumulate * self.pipeline.period

@@ -35,13 +35,15 @@ def absent() -> Listing:
 def listed(data: Data, class_names: Sequence[str] = (), channels: int = 0) -> Listing:
     """An example is a dict, an (image, label) pair or an image. Without `class_names`, every label is read now."""
     require(isinstance(data, Mapping) or hasattr(data, "__len__"), "data must be a dict of arrays, or have a length.")
-    lengths = {len(column) for column in data.values()} if isinstance(data, Mapping) else {len(data)}
+    columns = data.values() if isinstance(data, Mapping) else [data]
+    lengths = {len(column) if hasattr(column, "__len__") else 0 for column in columns}
     require(len(lengths) == 1 and all(lengths), f"The data must have one length, above 0, and has {sorted(lengths)}.")
     count = lengths.pop()
 
     def raw(index: int) -> dict[str, Any]:
         found = {key: column[index] for key, column in data.items()} if isinstance(data, Mapping) else data[index]
-        found = dict(zip(("image", "label"), found, strict=False)) if isinstance(found, tuple) else found
+        require(found is not None, f"Example {index} of the data is None. Give a source that needs no filter.")
+        found = dict(zip(("image", "label"), found, strict=False)) if isinstance(found, tuple | list) else found
         found = found if isinstance(found, Mapping) else {"image": found}
         require("image" in found, f"Example {index} of the data has {list(found)[:9]}. It needs image, of {KEYS}.")
         if not index and (others := sorted(map(str, found.keys() - KEYS))):

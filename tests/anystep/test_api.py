@@ -74,6 +74,8 @@ def test_floats_keep_their_precision_and_examples_may_be_pairs_of_any_size():
         ({"image": PIXELS, "label": np.eye(3)[LABELS]}, "one number or name"),
         ({"image": PIXELS, "label": LABELS - 1}, "from 0"),
         ({"image": np.moveaxis(PIXELS, -1, 1)}, "channels last"),
+        ({"image": PIXELS, "label": 3}, "one length"),
+        (grain.MapDataset.source(PIXELS).filter(lambda x: False), "filter"),
         (iter(PIXELS), "have a length"),
     ],
 )

@@ -23,7 +23,8 @@ OPTIMIZERS["sgd"] = lambda momentum=0.9: optax.sgd(1.0, momentum)
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plugins")
-    (folder / "mine.py").write_text(PLUGIN)
+    (folder / "mine.py").write_text(f"import neighbour{PLUGIN}")
+    (folder / "neighbour.py").touch()
     flags = runs.flags("tim_digits", "run", transport="cubic", optimizer="sgd", steps=2)
     runs.finish(runs.start([*flags, "--plugins=mine.py"], cwd=folder))
     return folder

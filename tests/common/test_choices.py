@@ -33,3 +33,22 @@ def test_a_default_that_is_no_literal_stays_in_the_code():
 def test_a_built_in_entry_cannot_be_replaced():
     with pytest.raises(UserError, match="built in"):
         Table({"f": abs})["f"] = round
+    with pytest.raises(UserError, match="built in"):
+        Table({"f": abs}).update(f=round)
+
+
+def test_a_table_knows_who_added_an_entry_in_any_way():
+    table = Table({})
+    table |= {"a": abs}
+    table.update(b=abs)
+    table.setdefault("c", abs)
+    assert table.plugins == dict.fromkeys("abc", __name__)
+
+
+@pytest.mark.parametrize(("text", "words"), [("f('8')", "type int"), ("f(1, 1e999)", "finite"), ("g(1, 2)", "tuple")])
+def test_arguments_that_could_not_be_stored_are_refused(text, words):
+    def f(width: "int" = 1, scale=1.0):
+        pass
+
+    with pytest.raises(UserError, match=words):
+        bound({"f": f, "g": lambda *widths: None}, text, "field")

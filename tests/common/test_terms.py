@@ -4,7 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
+from anystep import synthetic
 from anystep.runs import build, read_config
 from common.data import DataSpec
 from common.errors import UserError
@@ -63,3 +65,13 @@ def test_terms_add_to_each_methods_loss(config, fields):
 def test_a_wrong_sum_is_refused(terms, words):
     with pytest.raises(UserError, match=words):
         loss_and_gradient("tim_digits", loss_terms=terms)
+
+
+def test_a_frozen_network_is_in_evaluation_mode(monkeypatch):
+    def load():
+        return nnx.Sequential(nnx.BatchNorm(1, epsilon=0, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+
+    monkeypatch.setitem(LOSS_TERMS, "seen", lambda: Term(lambda p, network: network(p.target).mean((1, 2, 3)), 1, load))
+    metrics = loss_and_gradient("tim_digits", loss_terms="seen")[1]
+    assert metrics["seen"] == pytest.approx((PIXELS / 127.5 - 1).mean(), abs=1e-6)
+    assert len(jax.tree.leaves(synthetic.made_up(jax.eval_shape(load)))) == len(jax.tree.leaves(load()))

@@ -2,7 +2,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from common.errors import UserError
+from common.values import Values
 from input_pipeline import degradations
+from input_pipeline.degradations import made_from
 
 
 @pytest.mark.parametrize("side", [8, 28, 256])
@@ -43,3 +46,9 @@ def test_masked_centre():
         degradations.masked_centre()(images)[0, ..., 0], np.pad(np.full((4, 8), 128), ((2,), (4,)))
     )
     assert not images.any()
+
+
+@pytest.mark.parametrize("degrade", [lambda x: x + 0.5, lambda x: x[:, ::2, ::2], lambda x: x[..., 0]])
+def test_a_plugins_degradation_must_keep_the_type_and_size(degrade):
+    with pytest.raises(UserError, match="must keep"):
+        made_from(degrade, (8, 8, 3), Values())

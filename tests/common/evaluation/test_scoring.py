@@ -31,7 +31,7 @@ def small_inception(monkeypatch):
     def network(gain=1.0):
         return features.FeatureNetwork("inception", "some", lambda: (apply, {"gain": np.float32(gain)}))
 
-    monkeypatch.setattr("common.evaluation.scoring.FEATURES", features.FEATURES | {"inception": network})
+    monkeypatch.setattr("common.evaluation.scoring.FEATURES", {**features.FEATURES, "inception": network})
 
 
 def test_scores_and_protocol_whatever_the_batches(noise, image_set):

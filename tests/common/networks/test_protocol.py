@@ -120,11 +120,48 @@ def test_the_hidden_matrices_are_those_that_stored_optimiser_states_have(network
     built = pipeline(network, data=DataSpec(8, 8, 3, captioned=captioned), **fields)
     conditioning = ("stem", "head", "time", "interval", "modulation", "positions")
     kernels = {name for name in built.blueprint.shapes if name.endswith("kernel")} - {"text.kernel"}
-    assert built.hidden_names() == {x for x in kernels if not any(p.startswith(conditioning) for p in x.split("."))}
+    assert built.hidden_matrices().keys() == {
+        x for x in kernels if not any(p.startswith(conditioning) for p in x.split("."))
+    }
 
 
 def test_an_own_network_says_which_matrices_are_hidden():
-    assert pipeline("stateful").hidden_names() == {"middle.kernel"}
+    assert pipeline("stateful").hidden_matrices() == {"middle.kernel": (8, 8)}
+
+
+class Stacked(Network):
+    def __init__(self, task, rngs):
+        @nnx.split_rngs(splits=3)
+        @nnx.vmap
+        def blocks(rngs):
+            attention = nnx.MultiHeadAttention(2, 8, decode=False, param_dtype=jnp.bfloat16, rngs=rngs)
+            return nnx.Sequential(nnx.LayerNorm(8, rngs=rngs), attention, nnx.Dropout(0.1, rngs=rngs))
+
+        self.first, self.blocks = nnx.Conv(1, 8, (3, 3), rngs=rngs), blocks(rngs)
+
+    def __call__(self, x, t, r, condition):
+        h = nnx.scan(lambda h, block: h + block(h), out_axes=nnx.Carry)(self.first(x), self.blocks)
+        return h[..., :1]
+
+    def hidden_layers(self):
+        return self.first, self.blocks
+
+
+def test_stacked_blocks_with_attention_dropout_and_narrow_parameters_train(monkeypatch, tmp_path):
+    monkeypatch.setitem(NETWORKS, "stacked", Stacked)
+    model = anystep.train("tim_digits", tmp_path, **QUICK | {"steps": 2}, network="stacked")
+    attention = {f"blocks.layers.1.{name}.kernel": (8, 8) for name in ("query", "key", "value", "out")}
+    assert model.pipeline.hidden_matrices() == attention | {"first.kernel": (9, 8)}
+    assert {x.dtype.name for x in model.params.values()} == {"float32"} and np.isfinite(model.sample(steps=1)).all()
+
+    monkeypatch.setitem(NETWORKS, "stacked", Stateful)
+    with pytest.raises(UserError, match="another network's: blocks.layers.0.bias was .3, 8., and is now absent"):
+        anystep.load(tmp_path)
+
+
+def test_an_own_network_keeps_no_embedding_of_another_class():
+    with pytest.raises(UserError, match="with_classes"):
+        pipeline("stateful").inherit({}, DataSpec(8, 8, 1, ("b", "c")))
 
 
 def test_what_breaks_the_protocol_is_named(monkeypatch):

@@ -22,8 +22,8 @@ class Regression(Pipeline):
     tables = own_loss = sampling = flow = None
     blueprint = Blueprint(lambda rngs: Linear(3, 1, rngs=rngs))
 
-    def hidden_names(self):
-        return frozenset()
+    def hidden_matrices(self):
+        return {}
 
     def loss(self, params, batch, keys, context):
         value = ((self.blueprint.bind(params)(batch["x"]) - 1) ** 2).mean()
@@ -69,7 +69,7 @@ def test_the_linear_schedule():
 def test_muon_orthogonalises_hidden_matrices_alone():
     gradient = jax.random.normal(jax.random.key(0), (3, 3, 2, 4)) * jnp.array([1, 2, 4, 8])
     grads = {"down.0.conv.kernel": gradient, "stem.kernel": gradient}
-    optimizer = muon(decay=0.0, hidden_names={"down.0.conv.kernel"})
+    optimizer = muon(decay=0.0, hidden_matrices={"down.0.conv.kernel": (18, 4)})
     updates, _ = jax.jit(optimizer.update)(grads, optimizer.init(grads), grads)
     singular = np.linalg.svd(updates["down.0.conv.kernel"].reshape(18, 4), compute_uv=False)
     assert singular.max() / singular.min() < 2
@@ -82,6 +82,7 @@ def test_stacked_muon_is_optaxs(dtype, tolerance, backend):
     """These share stacks: tall and wide, and padded from 18 and 24 rows to 27."""
     shapes = {"a": (24, 8), "b": (8, 24), "c": (3, 3, 3, 8), "d": (3, 3, 2, 8), "e": (8, 8)}
     axes = {f"{name}.kernel": MuonDimensionNumbers(tuple(range(len(x) - 1)), -1) for name, x in shapes.items()}
+    sides = {f"{name}.kernel": (np.prod(x[:-1]), x[-1]) for name, x in shapes.items()}
     theirs = optax.contrib.muon(1.0, weight_decay=0.01, muon_weight_dimension_numbers=axes, consistent_rms=0.2)
     random = np.random.default_rng(0)
     params, *steps = ({f"{name}.kernel": random.normal(size=x) for name, x in shapes.items()} for _ in range(3))
@@ -94,8 +95,19 @@ def test_stacked_muon_is_optaxs(dtype, tolerance, backend):
 
     with jax.default_matmul_precision("highest"):
         expected = jax.jit(lambda: last_update(theirs))()
-    for name, update in jax.jit(lambda: last_update(muon(hidden_names=axes), dtype=dtype))().items():
+    for name, update in jax.jit(lambda: last_update(muon(hidden_matrices=sides), dtype=dtype))().items():
         assert error(update, expected[name]) < tolerance, name
+
+
+def test_muon_treats_stacked_layers_as_it_would_each():
+    stack = jax.random.normal(jax.random.key(0), (3, 4, 2, 4)) * jnp.array([1, 10, 100])[:, None, None, None]
+
+    def updates(grads):
+        optimizer = muon(hidden_matrices=dict.fromkeys(grads, (4, 8)))
+        return jax.jit(optimizer.update)(grads, optimizer.init(grads), grads)[0]
+
+    each = updates({str(i): x for i, x in enumerate(stack)})
+    np.testing.assert_allclose(updates({"all": stack})["all"], list(each.values()), atol=1e-5)
 
 
 def test_a_blueprint_binds_what_it_initialises():
