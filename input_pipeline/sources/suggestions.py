@@ -16,7 +16,7 @@ from common.errors import UserError
 from input_pipeline.images import BadFile, ImageFile
 from input_pipeline.reading import upright_shape
 from input_pipeline.sources.contents import Contents
-from input_pipeline.sources.files import matching, normalise, size_of, without_the_narrower
+from input_pipeline.sources.files import folder_of, matching, normalise, size_of, without_the_narrower
 from input_pipeline.sources.words import SOURCE, TARGET, split_word, words
 
 PROBES, PARTNERS = 8, 4  # files whose partner is sought, and candidates for each
@@ -91,10 +91,15 @@ def _patterns(first: str, second: str) -> Iterator[tuple[str, str]]:
             yield pattern(0, block, ours), pattern(1, block, theirs)
 
 
-def _is_the_source(root: str, file: str, other: str) -> bool:
-    """By the words in which their paths differ, or else because the source has less in it."""
+def _votes(file: str, other: str) -> int:
+    """For `file` as the source, by the words in which the paths differ."""
     ours, theirs = set(words(file)) - set(words(other)), set(words(other)) - set(words(file))
-    votes = len(ours & _DRAWN) + len(theirs & TARGET) - len(theirs & _DRAWN) - len(ours & TARGET)
+    return len(ours & _DRAWN) + len(theirs & TARGET) - len(theirs & _DRAWN) - len(ours & TARGET)
+
+
+def _is_the_source(root: str, file: str, other: str) -> bool:
+    """By their words, or else because the source has less in it."""
+    votes = _votes(file, other)
     return votes > 0 if votes else (size_of(f"{root}/{file}") or 0) <= (size_of(f"{root}/{other}") or 0)
 
 
@@ -103,16 +108,18 @@ def guess_pairs(root: str, files: Sequence[str], sources: Collection[str] = (), 
     near = dict(_neighbourhoods(files))
     tried = files if len(files) <= TRIED_ON else sorted({*near, *(x for others in near.values() for x in others)})
     candidates = (x for probe, others in near.items() for other in others[:PARTNERS] for x in _patterns(probe, other))
-    best, most = None, LEAST_PAIRED * len(tried) / 2
+    best, most = None, (LEAST_PAIRED * len(tried) / 2, True, True)
     for patterns in dict.fromkeys(candidates):
-        if len({re.sub(r"(?<![^/])\d+(?=\*)|(?<=\*)\d+", "", pattern) for pattern in patterns}) == 1:
+        if len({re.sub(r"(?<![^/])\d+(?=\*|\.[^/]*$)|(?<=\*)\d+", "", pattern) for pattern in patterns}) == 1:
             continue  # 1*.png and 2*.png would cut through one series of numbers
         sides = without_the_narrower(*(matching(pattern.split("/"), tried, "", True) for pattern in patterns))
         names = sorted(sides[0].keys() & sides[1].keys())
-        if len(names) > most and (len(names) > 1 or sources):
+        if len(names) > (0 if sources else 1):
             first, second = (side[names[0]][1:] for side in sides)
-            if not sources or (first in sources) != (second in sources):
-                best, most = [(patterns[0], first), (patterns[1], second)], len(names)
+            # Among equals, a mask goes with its photograph, and not with another mask in its own folder.
+            merit = len(names), bool(_votes(first, second)), folder_of(first) != folder_of(second)
+            if merit > most and (not sources or (first in sources) != (second in sources)):
+                best, most = [(patterns[0], first), (patterns[1], second)], merit
     if not best:
         return None
     if not (best[0][1] in sources if sources else _is_the_source(root, best[0][1], best[1][1])):

@@ -13,8 +13,10 @@ STORAGE = frozenset(
     "part shard chunk batch archive".split()
 )
 # For the two sides of a pair.
-SOURCE = frozenset("source sources input inputs conditioning condition lr lq low noisy blur blurry degraded".split())
-TARGET = frozenset("target targets output outputs hr hq high gt groundtruth clean sharp edited".split())
+SOURCE = frozenset(
+    "source sources input inputs conditioning condition lr lq low noisy blur blurry hazy rain rainy degraded".split()
+)
+TARGET = frozenset("target targets output outputs hr hq high gt groundtruth clean clear norain sharp edited".split())
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\d_]+")
 _SPLIT_WORD = re.compile(rf"({'|'.join(RANKS)})(?:{'|'.join(sorted(STORAGE))})?", re.IGNORECASE)  # also `trainset`

@@ -37,6 +37,7 @@ def lay_out(tree):
 @pytest.mark.parametrize(
     "source, target",
     [
+        ("hazy/{n}.png", "clear/{n}.png"),
         ("{split}A/{n}.jpg", "{split}B/{n}.jpg"),
         ("input/maps/{split}/A/{n}.png", "input/maps/{split}/B/{n}.png"),
         ("set_{split}/LR/{n}.png", "set_{split}/HR/{n}.png"),
@@ -72,9 +73,18 @@ def test_the_first_suggestion_gives_the_pairs(lay_out, pairs_of, open_data, foll
     assert open_data(root, **degrade).spec.source_channels == 1
 
 
-def test_wide_images_are_offered_side_by_side_first(tmp_path, write, open_data, follow):
-    for number in range(30):
-        write(f"{number}_AB.png", shape=(8, 16, 3))
+def test_a_mask_is_offered_with_its_photograph(lay_out, pairs_of, follow):
+    lay_out("fine/{split}/t_{n}_fine_color.png", "left/{split}/t_{n}_left.png")
+    root, expected = lay_out("fine/{split}/t_{n}_fine_labelIds.png", "left/{split}/t_{n}_left.png")
+    with pytest.raises(UserError) as refusal:
+        pairs_of(root)
+    assert pairs_of(root, **follow(refusal)[0]) == expected
+
+
+@pytest.mark.parametrize("names", [[f"{n}_AB" for n in range(30)], ["train/1", "train/2", "train/3", "val/1", "val/2"]])
+def test_wide_images_are_offered_side_by_side_first(tmp_path, write, open_data, follow, names):
+    for name in names:
+        write(f"{name}.png", shape=(8, 16, 3))
     with pytest.raises(UserError, match="no pairs") as refusal:
         open_data(tmp_path, degrade="auto")
     assert follow(refusal)[0] == {"source": f"side_by_side('{tmp_path}')"}
