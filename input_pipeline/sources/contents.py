@@ -19,6 +19,7 @@ from input_pipeline.sources.files import (
     images_among,
     name_images,
     open_binary,
+    size_of,
     some,
 )
 from input_pipeline.sources.walking import walk
@@ -66,6 +67,18 @@ def _own_pictures(root: epath.Path, images: Sequence[str]) -> set[str]:
     return own if 2 * len(own) < len(images) else set()
 
 
+def _unpacked_twice(root: epath.Path, images: Sequence[str]) -> set[str]:
+    """x/x/cat/1.png where x/cat/1.png has the same size, as in archives that hold a second copy of themselves."""
+    undoubled, own_name = {}, posixpath.basename(posixpath.abspath(root))
+    for folder in set(map(folder_of, images)):
+        parts = [own_name, *folder.split("/")]
+        if again := next((depth for depth in range(1, len(parts)) if parts[depth] == parts[depth - 1]), 0):
+            undoubled[folder] = "".join(f"{name}/" for name in parts[1:again] + parts[again + 1 :])
+    twins = {x: undoubled[folder_of(x)] + posixpath.basename(x) for x in images if folder_of(x) in undoubled}
+    known = set(images) if twins else ()
+    return {x for x, twin in twins.items() if twin in known and size_of(f"{root}/{x}") == size_of(f"{root}/{twin}")}
+
+
 def scan(path: str) -> Contents:
     root = expand(path)
     if formats.is_archive(path) and not root.is_dir():
@@ -82,4 +95,7 @@ def scan(path: str) -> Contents:
         fix = "To train on that, set data.source to its own folder."
         require(not notes, f"There are no images in {path} but what anystep wrote, in {some(passed_over, 3)}. {fix}")
         raise formats.no_images(path, [f"{root}/{file}" for file in others])
-    return Contents(path, root, name_images(root, (x for x in images if x not in own)), sorted(others), notes)
+    if copies := _unpacked_twice(root, images):
+        notes += (f"Left out {len(copies):,} images that are also one folder up: {some(sorted(copies), 3)}.",)
+    kept = (file for file in images if file not in own and file not in copies)
+    return Contents(path, root, name_images(root, kept), sorted(others), notes)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping
 
 from common.errors import UserError, require
@@ -11,7 +12,7 @@ from input_pipeline.sources.annotations import LABEL_COLUMNS, Annotations
 from input_pipeline.sources.captions import read_caption
 from input_pipeline.sources.classes import folder_classes
 from input_pipeline.sources.contents import Contents, scan
-from input_pipeline.sources.files import folder_of, some
+from input_pipeline.sources.files import some
 from input_pipeline.sources.listing import Listing, Parts, Split
 from input_pipeline.sources.metadata import CAPTION_COLUMNS
 from input_pipeline.sources.splits import Place
@@ -106,7 +107,7 @@ def _conditioned(
             listing = listing.noting(f"The classes are the labels in {origin}.")
             return _labelled(listing, parts, classes, True), dataclasses.replace(found, columns=LABEL_COLUMNS)
     if condition in ("auto", "folders"):
-        train, held_out = ({places[index].inside for index in split.values()} for split in parts[:2])
+        train, held_out = (Counter(places[index].inside for index in split.values()) for split in parts[:2])
         of_folder, notes = folder_classes(train, held_out, asked, contents.path)
         listing = listing.noting(*notes)
         if of_folder:
@@ -119,8 +120,7 @@ def _conditioned(
 
 def _places(contents: Contents, tables: Annotations, rule: str) -> list[Place]:
     """A table's word on an image's split comes before its folder's."""
-    of_folder = splits.places(contents.images, rule, contents.path)
-    places = [of_folder[folder_of(name)] for name in contents.images]
+    places = splits.places(contents.images, rule, contents.path)
     for index, rank in tables.ranks.items() if rule != "none" else ():
         places[index] = Place(rank, places[index].inside, splits.BY_COLUMN)
     return places
@@ -146,7 +146,7 @@ def folder(path: str, degrade: str, condition: str, split_rule: str) -> Listing:
         note = f"Left out {len(partners):,} images that the metadata names as partners of the others."
         parts = Parts(train, held_out, (*parts.notes, note))
     listing = Listing(names, lambda index: {"image": ImageFile(files[index])}, files=files, parts=parts)
-    if degrade != "none":
-        listing, condition = listing.noting(*pairing.unused_pairs(contents)), "none"
+    listing = listing.noting(*pairing.unused_pairs(contents, [names[index] for index in parts.train.values()]))
+    condition = condition if degrade == "none" else "none"
     listing, read = _conditioned(listing, parts, places, contents, tables, condition)
     return listing.noting(*_left_out(contents, tables, read))

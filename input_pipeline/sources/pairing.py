@@ -38,7 +38,7 @@ def _sides(contents: Contents) -> tuple[dict[str, str], dict[str, str]] | None:
                 found[folder] = side, "".join(f"{part}/" for part in parts if part)
                 break
     sides: dict[str, dict[str, str]] = {}
-    for name, file in contents.images.items():
+    for name, file in contents.images.items() if found else ():
         folder, _, stem = name.rpartition("/")
         side, prefix = found.get(folder, ("", ""))
         if side and sides.setdefault(side, {}).setdefault(prefix + stem, file) != file:
@@ -120,9 +120,15 @@ def only_partners(tables: Annotations) -> set[int]:
     return {partner for column in tables.partners.values() for partner in column.values()} - rows
 
 
-def unused_pairs(contents: Contents) -> list[str]:
-    """A note, for a folder whose sources data.degrade replaces."""
+def unused_pairs(contents: Contents, train: Collection[str]) -> list[str]:
+    """A note, where both sides of a folder's pairs are taken as images. `train` has the names that are trained on."""
+    fix = "For one side alone, set data.source to a folder with only that."
     sides = _sides(contents)
-    if not sides or sides[0].keys().isdisjoint(sides[1]):
-        return []
-    return ["The folder's own pairs are left out, and both sides are targets. --config.data.degrade=auto uses them."]
+    if sides and not sides[0].keys().isdisjoint(sides[1]):
+        both = "The folder's own pairs are left out, and both sides are trained on."
+        return [f"{both} {fix} A bridge uses them with --config.data.degrade=auto."]
+    endings = ((name, *name.rpartition("_")[::2]) for name in train)
+    extra = [name for name, start, end in endings if start in contents.images and not end.isdecimal()]
+    if 4 * len(extra) > len(train):
+        return [f"{len(extra):,} images are named after another, but are trained on too: {some(extra, 3)}. {fix}"]
+    return []

@@ -1,6 +1,7 @@
 """The splits that the data itself has: folders with a word such as `train` or `test` in their names, at any depth."""
 
 import collections
+import itertools
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from input_pipeline.sources.listing import Parts
 from input_pipeline.sources.words import RANKS, TRAIN, is_storage, split_word
 
 BY_COLUMN = "the rows that the column `split` says"  # in place of a folder's name
+BY_NAME = "the files whose names say so"
 
 Folder = tuple[str, ...]
 Children = Mapping[Folder, Collection[str]]
@@ -35,20 +37,29 @@ def _ranks(names: Iterable[str]) -> set[int | None]:
     return {word.rank if (word := split_word(name)) else None for name in names}
 
 
-def _marks(folders: Iterable[Folder], children: Children, start: int, ranks: Collection[int]) -> dict[Folder, _Mark]:
+def _divided_classes(children: Children) -> set[Folder]:
+    """The folders that hold the same splits as one whose name is no split's: valid/test/ beside invalid/test/."""
+    divided = {top: frozenset(names) for top, names in children.items() if top and None not in _ranks(names)}
+    plain = {(top[:-1], names) for top, names in divided.items() if not split_word(top[-1])}
+    return {top for top, names in divided.items() if (top[:-1], names) in plain}
+
+
+def _marks(folders: Collection[Folder], children: Children, start: int, ranks: Collection[int]) -> dict[Folder, _Mark]:
     """The outermost split's folder decides, so that train/bullet_train/ is a class."""
     marks: dict[Folder, _Mark] = {}
     ranks_in: dict[Folder, set[int | None]] = {}
+    classes = _divided_classes(children)
     for folder in folders:
         for depth in range(start, len(folder)):
-            if not (word := split_word(folder[depth])) or word.rank not in ranks:
+            if not (word := split_word(folder[depth])) or word.rank not in ranks or folder[: depth + 1] in classes:
                 continue
             if not (outer := marks.get(folder)):
                 marks[folder] = _Mark(word.rank, (depth,), folder[: depth + 1], word.rest)
                 continue
             if (parent := folder[:depth]) not in ranks_in:
                 ranks_in[parent] = _ranks(children[parent])
-            divides = outer.rank == TRAIN and None not in ranks_in[parent]
+            keeps_some = TRAIN in ranks_in[parent] or parent in folders  # else train/dev/ and train/test/ are classes
+            divides = outer.rank == TRAIN and keeps_some and None not in ranks_in[parent]
             if word.rest in ("", outer.rest) and (divides or ranks_in[parent] == {outer.rank}):
                 marks[folder] = _Mark(word.rank, (*outer.depths, depth), folder[: depth + 1], outer.rest)
     return marks
@@ -112,8 +123,7 @@ def _refusal(doubtful: Folder, marks: Iterable[_Mark], where: str) -> UserError:
     return UserError(f"In {where}, {'/'.join(doubtful)}/ could be a split or a class. Add {', or '.join(ways)}.")
 
 
-def places(names: Iterable[str], rule: str, where: str) -> dict[str, Place]:
-    """For each folder that holds some of `names`. `rule` is data.splits."""
+def _folder_places(names: Iterable[str], rule: str, where: str) -> dict[str, Place]:
     counts = {tuple(filter(None, path.split("/"))): n for path, n in collections.Counter(map(folder_of, names)).items()}
     children: dict[Folder, set[str]] = {}
     for folder in counts:
@@ -140,6 +150,19 @@ def places(names: Iterable[str], rule: str, where: str) -> dict[str, Place]:
     return {"/".join(folder): place(folder) for folder in counts}
 
 
+def places(names: Collection[str], rule: str, where: str) -> list[Place]:
+    """Of each of `names`, by its folder or else, as in train_0 and test_0, by itself. `rule` is data.splits."""
+    of_folder = _folder_places(names, rule, where)
+    found = [of_folder[folder_of(name)] for name in names]
+    if rule == "none" or any(place.top for place in of_folder.values()):
+        return found
+    said = itertools.takewhile(bool, (split_word(name.rpartition("/")[2]) for name in names))
+    ranks = [word.rank for word in said if word]
+    if len(ranks) < len(names) or TRAIN not in ranks or len(set(ranks)) == 1:
+        return found
+    return [Place(rank, place.inside, BY_NAME) for rank, place in zip(ranks, found, strict=True)]
+
+
 def divide(names: Sequence[str], of_each: Sequence[Place], where: str) -> Parts:
     """Training is what says so or, where nothing does, all that is in no split."""
     members: dict[int | None, list[int]] = collections.defaultdict(list)
@@ -157,7 +180,8 @@ def divide(names: Sequence[str], of_each: Sequence[Place], where: str) -> Parts:
         short = {f"{of_each[i].inside}/{names[i].rpartition('/')[2]}".lstrip("/"): i for i in indices}
         return dict(sorted(short.items())) if len(short) == len(indices) else {names[i]: i for i in indices}
 
-    notes = [f"Held out: {tops(indices)}." for indices in held_out[:1]]
+    notes = [f"Trained on: {tops(train)}."] if len({of_each[index].top for index in train}) > 1 else []
+    notes += [f"Held out: {tops(indices)}." for indices in held_out[:1]]
     notes += [f"Left out {len(x):,} images in {tops(x)}, a further held-out split." for x in held_out[1:]]
     if outside:
         notes.append(f"Left out {len(outside):,} images that are in no split: {some([names[i] for i in outside], 3)}.")
@@ -165,5 +189,4 @@ def divide(names: Sequence[str], of_each: Sequence[Place], where: str) -> Parts:
 
 
 def split_by_folder(names: Sequence[str], rule: str, where: str) -> Parts:
-    found = places(names, rule, where)
-    return divide(names, [found[folder_of(name)] for name in names], where)
+    return divide(names, places(names, rule, where), where)

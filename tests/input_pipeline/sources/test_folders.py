@@ -1,6 +1,7 @@
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -43,6 +44,34 @@ def test_folders_that_could_be_either_are_refused(tree, open_data, follow, names
     with pytest.raises(UserError, match="classes or mere storage") as refusal:
         open_data(root)
     assert [open_data(root, **fields).spec.class_names for fields in follow(refusal)] == [tuple(names.split()), ()]
+    assert str(refusal.value).endswith(f"source={root}/wrapper/images") == ("images" in names)
+
+
+def test_a_stray_picture_does_not_cost_the_classes(tree, open_data):
+    dataset = open_data(tree("a/ b/ c/ d/ e/ preview.png"))
+    assert (len(dataset), len(dataset.spec.class_names)) == (10, 5) and "preview.png" in " ".join(dataset.notes)
+
+
+@pytest.mark.parametrize("source", ["", "pets"])
+def test_a_copy_of_the_set_inside_itself_is_left_out(tree, open_data, source):
+    root = tree("pets/cat/ pets/dog/", "pets")
+    shutil.copytree(root / "pets", root / "pets/pets")
+    dataset = open_data(root / source)
+    assert (len(dataset), dataset.spec.class_names) == (4, ("cat", "dog"))
+    assert "4 images that are also one folder up" in " ".join(dataset.notes)
+
+
+@pytest.mark.parametrize(
+    "files, noted",
+    [
+        ("x/blur/ x/sharp/", "both sides"),
+        ("1.png 1_mask.png", "1_mask"),
+        ("train_images/ train_masks/ test_images/", "train_masks/"),
+        ("a/abbey/ a/alley/ b/bar/", "outer folders"),
+    ],
+)
+def test_what_is_lumped_together_is_noted(tree, open_data, files, noted):
+    assert noted in " ".join(open_data(tree(files)).notes)
 
 
 @pytest.mark.parametrize(

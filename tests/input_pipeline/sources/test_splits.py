@@ -26,6 +26,10 @@ def folders_of(config):
     [
         ("cat/train dog/train", "cat/test dog/test", "", "cat dog"),
         ("cat/train dog/train", "cat/val dog/valid", "cat/test", "cat dog"),
+        ("invalid/train valid/train", "invalid/test valid/test", "", "invalid valid"),
+        ("bus/train train/train", "bus/val train/val", "", "bus train"),
+        ("train/dev train/test", "val/dev val/test", "", "dev test"),
+        ("train", "train/val", "test", ""),
         ("x/y/train/cat x/y/train/dog", "x/y/eval/cat", "", "cat dog"),
         ("seg_train/seg_train/a seg_train/seg_train/b", "seg_test/seg_test/a", "seg_pred/seg_pred", "a b"),
         ("TrainingSet/a TrainingSet/b", "TESTSET/b", "", "a b"),
@@ -85,6 +89,13 @@ def test_a_name_that_could_be_a_class_is_refused_with_each_reading(tree, folders
 def test_a_test_folder_inside_training_is_not_trained_on(tree, folders_of):
     with pytest.raises(UserError, match="train/test/ could be"):
         folders_of(tree("train/a/ train/b/ train/test/ val/a/"))
+
+
+def test_splits_in_the_names_of_files(tree, open_data):
+    root = tree("train_0.png train_1.png test_0.png")
+    assert [open_data(root, split).names for split in opening.SPLITS] == [["train_0", "train_1"], ["test_0"]]
+    assert len(open_data(root, splits="none")) == 3
+    assert len(open_data(tree("bus_0.png"))) == 4
 
 
 def test_a_split_column(tree, open_data):
