@@ -4,9 +4,11 @@ from unittest import mock
 
 import pytest
 
+from common.data import DataSpec
 from common.errors import UserError
 from common.reporting import compare as module
 from common.reporting.compare import compare, summarise_seeds
+from common.storage.workdir import Run
 from configs import base
 
 
@@ -20,11 +22,8 @@ def run(tmp_path):
     def write(name, evaluations=(), seed=0, rate=0.1, **fields):
         path = tmp_path / "runs" / name
         path.mkdir(parents=True)
-        config = base.tim(seed=seed, steps=30, data={"held_out_share": rate}, **fields).to_dict()
-        data = {"height": 8, "width": 8, "channels": 1, "class_names": [], "source_channels": 0, "captioned": False}
-        (path / "config.json").write_text(
-            json.dumps({"format_version": 2, "config": config, "data": data, "plugins": {}})
-        )
+        config = base.tim(seed=seed, steps=30, data={"held_out_share": rate}, **fields)
+        (path / "config.json").write_text(json.dumps(Run(config, DataSpec(8, 8, 1)).to_json()))
         log = [{"step": 10 * i, "loss": 1 / i, "images_per_second": speed} for i, speed in ((1, 5), (2, 90), (3, 80))]
         lines = map(json.dumps, [*log, {"step": 30, "frechet": 1.0}])
         (path / "metrics.jsonl").write_text("\n".join([*lines, '{"step": 40, "lo']))
