@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 from jax import Array
 
 from common.arrays import Images, Keys, Loop
-from common.data import Pixels
 
 
 class Given(NamedTuple):
@@ -20,5 +20,5 @@ class Translator(NamedTuple):
     translate: Callable[[Given, Images | None, Keys, int, Loop], Images]  # from this noise, in so many calls
 
 
-def like_target(source: Pixels, channels: int) -> Pixels:
+def like_target[Pixels: (Array, np.ndarray)](source: Pixels, channels: int) -> Pixels:
     return source if source.shape[-1] == channels else source.mean(-1, keepdims=True).repeat(channels, -1)

@@ -1,7 +1,7 @@
 """Row-wise operations on batches. Every example has its own key, so batch size and device count change nothing."""
 
 from collections.abc import Callable
-from typing import Annotated, Protocol, TypeVar
+from typing import Annotated, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -18,16 +18,15 @@ Scalar = Annotated[Array, "[]"]
 Params = dict[str, Array]  # "blocks.0.mlp.out.kernel" → array
 Shapes = dict[str, jax.ShapeDtypeStruct]
 Matrices = dict[str, tuple[int, int]]  # a parameter → (inputs, outputs); stacked layers hold several such
-Tree = TypeVar("Tree")  # any nest of arrays, whose structure a function keeps
 
 
 class Loop(Protocol):
     """Runs a sampler's steps: (count, advance(i, state), the first state) → the last."""
 
-    def __call__(self, count: Array | int, advance: Callable[[Array, Tree], Tree], state: Tree, /) -> Tree: ...
+    def __call__[Tree](self, count: Array | int, advance: Callable[[Array, Tree], Tree], state: Tree, /) -> Tree: ...
 
 
-def all_steps(count: Array | int, advance: Callable[[Array, Tree], Tree], state: Tree) -> Tree:
+def all_steps[Tree](count: Array | int, advance: Callable[[Array, Tree], Tree], state: Tree) -> Tree:
     return jax.lax.fori_loop(0, count, advance, state)
 
 

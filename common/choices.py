@@ -7,17 +7,15 @@ import traceback
 from collections import UserDict
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 from common.errors import UserError, require, unknown
-
-T = TypeVar("T")
 
 SUPPLIED = ("task", "rngs", "hidden_matrices")  # arguments that anystep gives to the entries that have them
 _ACCEPTED_TYPES = {"float": (int, float), "int": (int,), "bool": (bool,), "str": (str,)}
 
 
-class Table(UserDict[str, Callable[..., T]]):
+class Table[T](UserDict[str, Callable[..., T]]):
     """The choices for one config field. A plugin adds to it by assignment."""
 
     def __init__(self, entries: Mapping[str, Callable[..., T]]):
@@ -79,7 +77,7 @@ def parse(text: str, field: str) -> Choice:
     return first
 
 
-def choose(table: Mapping[str, Callable[..., T]], text: str, field: str, **supplied: object) -> T:
+def choose[T](table: Mapping[str, Callable[..., T]], text: str, field: str, **supplied: object) -> T:
     """Calls the entry of `table` that `text` names. `field` says in messages where the text came from.
 
     >>> choose({"scaled": lambda by=2: 10 * by}, "scaled(by=3)", "example")

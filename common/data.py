@@ -15,7 +15,7 @@ A batch is a dict of arrays with one row for each example:
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from jax import Array
@@ -25,7 +25,6 @@ from common.values import Rows, Values, rows_from_json
 from configs import limits
 
 Batch = dict[str, Any]
-Pixels = TypeVar("Pixels", Array, np.ndarray)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,12 +74,12 @@ class DataSpec:
         )
 
 
-def to_float(pixels: Pixels) -> Pixels:
+def to_float[Pixels: (Array, np.ndarray)](pixels: Pixels) -> Pixels:
     """uint8 → [−1, 1]. Floats are that already."""
     return pixels.astype(np.float32) / 127.5 - 1 if pixels.dtype == np.uint8 else pixels.astype(np.float32)
 
 
-def to_uint8(images: Pixels) -> Pixels:
+def to_uint8[Pixels: (Array, np.ndarray)](images: Pixels) -> Pixels:
     return images if images.dtype == np.uint8 else ((images.clip(-1, 1) + 1) * 127.5).round().astype(np.uint8)
 
 

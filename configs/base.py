@@ -1,7 +1,6 @@
 """Every field, with its default and its rules. The other configs are short overrides of these."""
 
 from functools import partial
-from typing import TypeAlias
 
 from ml_collections import ConfigDict
 
@@ -9,8 +8,8 @@ from configs import fields as kinds
 from configs import limits
 from configs.fields import COUNT, FLAG, NUMBER, POSITIVE_COUNT, SHARE, TEXT, Field, one_of
 
-Config: TypeAlias = ConfigDict
-Sweep = dict[str, dict[str, object]]  # a name for each run → the fields that it changes
+type Config = ConfigDict
+type Sweep = dict[str, dict[str, object]]  # a name for each run → the fields that it changes
 
 Resumable, Inherited = partial(Field, resumable=True), partial(Field, inherited=True)
 PRECISIONS = ("float32", "bfloat16")

@@ -36,7 +36,7 @@ def _read(dataset: Dataset, rows: Iterable[int]) -> Faults:
 
 def _sample(rows: Sequence[int], count: int) -> list[int]:
     """The same on every host and at every start."""
-    return [rows[i] for i in np.random.default_rng(0).choice(len(rows), min(count, len(rows)), replace=False)]
+    return [rows[i] for i in np.random.default_rng(0).choice(len(rows), min(count, len(rows)), replace=False).tolist()]
 
 
 def _groups(listing: Listing, split: Split, classes: bool) -> tuple[dict[str, list[int]], dict[str, list[int]]]:

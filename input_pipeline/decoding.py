@@ -6,7 +6,7 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from etils import epath
@@ -18,8 +18,6 @@ from input_pipeline.dataset import Dataset, digests_of, in_memory, stack, take
 from input_pipeline.images import CENTRE, BadFile, Fit, ImageFile, Shape, TooLarge
 from input_pipeline.sources.captions import read_caption
 from input_pipeline.sources.listing import Listing, Split
-
-T = TypeVar("T")
 
 CHECK_UP_TO = 2000  # examples; a larger split would delay every start, so its bad files are skipped as they come
 KEEP_UP_TO = 2**30  # bytes of pixels
@@ -41,7 +39,7 @@ def _load(listing: Listing, spec: DataSpec, fit: Fit, index: int, shape: Shape, 
     return example
 
 
-def _survey(split: Split, look: Callable[[int], T]) -> tuple[dict[str, T], dict[str, str]]:
+def _survey[T](split: Split, look: Callable[[int], T]) -> tuple[dict[str, T], dict[str, str]]:
     """What `look` finds for each good example, and what is wrong with each bad one."""
 
     def attempt(index: int) -> T | BadFile:

@@ -10,7 +10,7 @@ import types
 import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
 from fractions import Fraction
-from typing import Any, TypeVar
+from typing import Any
 
 import grain
 import numpy as np
@@ -23,8 +23,6 @@ from input_pipeline.buckets import bucket_at, scaled_batch_size
 from input_pipeline.dataset import Dataset
 from input_pipeline.images import CENTRE, Shape
 from input_pipeline.records import READS_AT_ONCE
-
-T = TypeVar("T")
 
 ENDLESS = 2**40  # steps
 _ORDER, _AUGMENTATION, _STAND_INS = 1, 2, 3  # streams of random numbers
@@ -47,7 +45,7 @@ def _without_main() -> Iterator[None]:
         sys.modules["__main__"] = main
 
 
-def _in_parallel(read: Callable[[Any], T], jobs: Sequence[Any], dataset: Dataset, ahead: int = 0) -> Iterator[T]:
+def _in_parallel[T](read: Callable[[Any], T], jobs: Sequence[Any], dataset: Dataset, ahead: int = 0) -> Iterator[T]:
     """`read` of each job, in order. Threads keep at least `ahead` of them going."""
     workers, done = dataset.workers, 0
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -130,7 +128,12 @@ def train_batches(
         if dataset.fetch_flipped:
             return dataset.finish(dataset.fetch_flipped(rows, flips)), {}
         batch, bad = bad_files.fetch_with_stand_ins(
-            dataset, members[bucket], rows, shapes[bucket], draws[:, :2], lambda i: (seed, _STAND_INS, step, mine[i])
+            dataset,
+            members[bucket],
+            rows,
+            shapes[bucket],
+            draws[:, :2],
+            lambda i: (seed, _STAND_INS, step, int(mine[i])),
         )
         return dataset.finish(batch, flips if dataset.flip else None), bad
 

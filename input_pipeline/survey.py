@@ -6,7 +6,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from input_pipeline.ids import Id, distinct, look_like_ids
 from input_pipeline.images import BadFile, ImageFile, TooLarge
 from input_pipeline.measurements import Header
 
-T = TypeVar("T")
 Stored = ImageFile | np.ndarray
 
 HEADERS = 256  # files whose type is read; a stray one among the rest is a bad file when it comes up
@@ -82,7 +81,7 @@ def survey(side: Side, known: Values | None = None) -> Found:
     return Found(channels, values, notes + about_alpha)
 
 
-def _each(side: Side, count: int, look: Callable[[Stored], T], at_once: int = 32) -> Iterator[T]:
+def _each[T](side: Side, count: int, look: Callable[[Stored], T], at_once: int = 32) -> Iterator[T]:
     """Of evenly spaced images, so the same on every host. Bad files are left to those who count them."""
 
     def attempt(row: int) -> list[T]:
@@ -165,7 +164,7 @@ def _looks_like_opacity(side: Side, channels: int) -> bool:
         return (last == 0).mean(), (last == 2 ** (8 * last.itemsize) - 1).mean()
 
     clear, opaque = np.mean(list(_each(side, GLANCED_AT, shares)) or [(0, 1)], 0)
-    return opaque > 0 and clear + opaque > 0.5
+    return bool(opaque > 0 and clear + opaque > 0.5)
 
 
 def _look_like_ids(side: Side, channels: int, usual: Header, values: Values) -> bool:

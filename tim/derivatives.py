@@ -1,7 +1,7 @@
 """df/dt along one example's path x_t = α_t x + σ_t ε, with r fixed."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,6 @@ from tim.transports import Transport, mix
 
 Transition = Callable[[Images, PerRow, PerRow, Any], Images]  # f(x_t, t, r, condition)
 WithFeatures = Callable[[Images, PerRow, PerRow, Any], tuple[Images, Array | None]]
-Result = TypeVar("Result")
 
 
 class Rows(NamedTuple):
@@ -28,7 +27,7 @@ class Rows(NamedTuple):
     condition: object = None  # any nest of arrays [B, ...]
 
 
-def forward(network: Callable[..., Result], transport: Transport, rows: Rows) -> Result:
+def forward[Result](network: Callable[..., Result], transport: Transport, rows: Rows) -> Result:
     return network(transport.noised(rows.x, rows.noise, rows.t), rows.t, rows.r, rows.condition)
 
 

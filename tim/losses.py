@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from common.arrays import Images, Keys, PerRow, Tree, normal_rows, per_row, row_mean, split_rows
+from common.arrays import Images, Keys, PerRow, normal_rows, per_row, row_mean, split_rows
 from common.choices import Tables, choose
 from common.terms import Loss
 from tim.derivatives import (
@@ -170,7 +170,7 @@ def _on_model_flow(network: Transition, transport: Transport, rows: Rows) -> Row
     return rows._replace(x=x, noise=noise)
 
 
-def _split(objective: Objective, tree: Tree) -> tuple[Tree, Tree]:
+def _split[Tree](objective: Objective, tree: Tree) -> tuple[Tree, Tree]:
     """The r = t rows and the r < t rows. Both are slices within each period, so no row leaves its device."""
     count, period = objective.pattern.as_integer_ratio()
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from common.arrays import Images, Keys, Loop, Scalar, Tree, all_steps, fold_rows, normal_rows
+from common.arrays import Images, Keys, Loop, Scalar, all_steps, fold_rows, normal_rows
 from common.choices import Table
 from common.errors import require
 from tim.derivatives import Transition
@@ -60,7 +60,7 @@ def conditioned(network: Transition, condition: object) -> Field:
     return lambda x, t, r: network(x, jnp.full(len(x), t), jnp.full(len(x), r), condition)
 
 
-def guided(
+def guided[Tree](
     network: Transition, clock: Clock, condition: Tree, null: Tree, scale: ArrayLike, interval: Interval = (0, 1)
 ) -> Field:
     """Classifier-free guidance: w f(condition) + (1 − w) f(null).

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from common.arrays import Images, Keys, PerRow, Tree, normal_rows, per_row, uniform_rows
+from common.arrays import Images, Keys, PerRow, normal_rows, per_row, uniform_rows
 from common.choices import Table
 from common.errors import require
 
@@ -135,7 +135,7 @@ def mix(a: ArrayLike, x: Images, b: ArrayLike, y: Images) -> Images:
     return per_row(a, x) * x + per_row(b, y) * y
 
 
-def _derivative(function: Callable[[Array], Tree], t: Array) -> Tree:
+def _derivative[Tree](function: Callable[[Array], Tree], t: Array) -> Tree:
     t = jnp.maximum(jnp.asarray(t, float), EARLIEST)
     return jax.jvp(function, (t,), (jnp.ones_like(t),))[1]
 

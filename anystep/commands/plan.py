@@ -11,7 +11,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from anystep import requests, runs, synthetic
-from common.arrays import Shapes, Tree
+from common.arrays import Shapes
 from common.choices import parse
 from common.config import override
 from common.errors import UserError
@@ -97,7 +97,7 @@ def _largest_batch(run: Run, trainer: Trainer, stored_keys: set[str] | None) -> 
     return {name: x for name, x in shapes.items() if name != "latent" or stored_keys is None or name in stored_keys}
 
 
-def _placed(shapes: Tree, sharding: jax.sharding.Sharding) -> Tree:
+def _placed[Tree](shapes: Tree, sharding: jax.sharding.Sharding) -> Tree:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), shapes)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from common.arrays import Params, PerRow, Scalar, Tree
+from common.arrays import Params, PerRow, Scalar
 from common.choices import Table
 from common.devices import topology
 from common.errors import UserError
@@ -63,14 +63,16 @@ class Layout:
         """`step` is (state, frozen, batch) → (state, metrics)."""
         return compiler.jit(step, donate_argnums=0, out_shardings=(self.shardings(state), self.replicated))
 
-    def enter(self, tree: Tree) -> Tree:
+    def enter[Tree](self, tree: Tree) -> Tree:
         """Arrays on the mesh → what the compiled step takes."""
         return tree
 
-    def leave(self, tree: Tree) -> Tree:
+    def leave[Tree](self, tree: Tree) -> Tree:
         return tree
 
-    def on_each_device(self, function: Callable[..., Tree], in_specs: Specs, out_specs: Specs) -> Callable[..., Tree]:
+    def on_each_device[Tree](
+        self, function: Callable[..., Tree], in_specs: Specs, out_specs: Specs
+    ) -> Callable[..., Tree]:
         """`function` sees one device's part of each array, and nothing travels but what it sends."""
         return jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
@@ -87,7 +89,7 @@ class Layout:
 
         return jax.tree.map(gather, shards, specs)
 
-    def mean(self, tree: Tree, specs: Specs) -> Tree:
+    def mean[Tree](self, tree: Tree, specs: Specs) -> Tree:
         """Over the devices, in float32. Arrays travel in their own type, and each device gets only its shard."""
 
         def mean(x: jax.Array, spec: P) -> jax.Array:
@@ -121,13 +123,15 @@ class PmapLayout(Layout):
     def compile(self, step: Callable[..., object], state: object) -> jax.stages.Wrapped:
         return jax.pmap(step, "devices", in_axes=(None, None, 0), out_axes=None, donate_argnums=0)
 
-    def enter(self, tree: Tree) -> Tree:
+    def enter[Tree](self, tree: Tree) -> Tree:
         return _rewrapped(tree, NamedSharding(self._local_mesh, P()))
 
-    def leave(self, tree: Tree) -> Tree:
+    def leave[Tree](self, tree: Tree) -> Tree:
         return _rewrapped(tree, self.replicated)
 
-    def on_each_device(self, function: Callable[..., Tree], in_specs: Specs, out_specs: Specs) -> Callable[..., Tree]:
+    def on_each_device[Tree](
+        self, function: Callable[..., Tree], in_specs: Specs, out_specs: Specs
+    ) -> Callable[..., Tree]:
         return function
 
     def row_indices(self, count: int) -> PerRow:
@@ -138,7 +142,7 @@ class PmapLayout(Layout):
         return Mesh(np.array(jax.local_devices()), ("devices",))
 
 
-def _rewrapped(tree: Tree, sharding: NamedSharding) -> Tree:
+def _rewrapped[Tree](tree: Tree, sharding: NamedSharding) -> Tree:
     """The same replicas, seen as this process's arrays or as all processes'."""
 
     def rewrap(x: jax.Array) -> jax.Array:
@@ -161,7 +165,7 @@ LAYOUTS = Table[Layout]({"mesh": mesh, "pmap": lambda: PmapLayout(_mesh(1))})
 def put(tree: object, sharding: object) -> Any:
     """Arrays that every host has whole → the mesh. `sharding` is one for all, or a tree."""
 
-    def place(sharding: NamedSharding, part: Tree) -> Tree:
+    def place[Tree](sharding: NamedSharding, part: Tree) -> Tree:
         return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, sharding, lambda index: x[index]), part)
 
     return jax.tree.map(place, sharding, tree)

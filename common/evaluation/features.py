@@ -6,7 +6,6 @@ import hashlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +26,6 @@ MAX_PIXEL_WIDTH = 4096  # the covariance grows with its square, and the Fréchet
 TINY_PIXEL_WIDTH = 1024
 DETAIL_WEIGHT = 4  # so that blur and noise count about as much as brightness
 
-T = TypeVar("T")
 Apply = Callable[
     [Params, Array], dict[str, Array]
 ]  # a batch's `image` [B, H, W, C] → `features` [B, D], and perhaps more
@@ -80,7 +78,7 @@ class FeatureNetwork:
                 yield {name: np.asarray(output)[: len(chunk)] for name, output in outputs.items()}
 
 
-def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
+def chunks[T](items: Iterable[T], size: int) -> Iterator[list[T]]:
     remaining = iter(items)
     while chunk := list(itertools.islice(remaining, size)):
         yield chunk

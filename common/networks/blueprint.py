@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +13,6 @@ from common.arrays import Matrices, Params, Shapes
 from common.networks.backend.selection import on_cpu
 from common.networks.layers import Conv, Linear
 
-Module = TypeVar("Module", bound=nnx.Module)
-
 
 def _name(path: Iterable[object]) -> str:
     return ".".join(map(str, path))
@@ -26,7 +23,7 @@ def _arrays(module: nnx.Module) -> dict:
     return {_name(path): x.get_value() if isinstance(x, nnx.Variable) else x for path, x in state}
 
 
-def _tidied(module: Module) -> Module:
+def _tidied[Module: nnx.Module](module: Module) -> Module:
     """With float32 parameters, whose small updates and average a narrower type would round away."""
     nnx.update(module, jax.tree.map(lambda x: x.astype(jnp.float32), nnx.state(module, nnx.Param)))
     # Flax takes a bare array attribute for state, unless it is made under a trace, as ours are.
@@ -46,7 +43,7 @@ def _matrix_sides(layer: nnx.Module | None, leaf: str, shape: tuple[int, ...]) -
     return (shape[0], shape[1]) if len(shape) == 2 and leaf not in ("bias", "scale", "embedding") else None
 
 
-class Blueprint(Generic[Module]):
+class Blueprint[Module: nnx.Module]:
     """A module's structure without its weights. Making one allocates nothing."""
 
     def __init__(self, build: Callable[[nnx.Rngs], Module]):

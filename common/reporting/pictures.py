@@ -76,7 +76,7 @@ def titled_sheet(
     images: Sequence[np.ndarray], titles: Sequence[str], columns: int, least_width: int = SMALLEST_CELL
 ) -> np.ndarray:
     """Uint8 images, each above its title, and enlarged by a whole factor if that leaves the title too little room."""
-    height, width = np.max([image.shape[:2] for image in images], 0).tolist()
+    height, width = (max(image.shape[axis] for image in images) for axis in (0, 1))
     zoom = -(-least_width // max(height, width))
     width = max(zoom * width, least_width)
     across, down = width + GAP, zoom * height + lettering.LINE_HEIGHT + GAP

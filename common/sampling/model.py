@@ -4,7 +4,7 @@ import itertools
 import math
 import numbers
 from collections.abc import Iterable, Iterator
-from typing import Generic, Self, TypedDict, TypeVar, Unpack
+from typing import Self, TypedDict, Unpack
 
 import jax
 import numpy as np
@@ -32,7 +32,6 @@ PIXELS_PER_BATCH = {"cpu": 2**16, "accelerator": 2**21}  # for each device
 CONDITIONS = ("label", "text", "text_mask", "source", "noise")
 NEEDED_FOR_GUIDANCE = "Guidance needs a model trained with labels or captions, and some condition_dropout."
 
-P = TypeVar("P", bound=Pipeline)
 Size = tuple[int, int]
 
 
@@ -47,7 +46,7 @@ class Options(TypedDict, total=False):
     until: float
 
 
-class Model(Generic[P]):
+class Model[P: Pipeline]:
     pipeline_class: type[P]
 
     def __init__(self, samplers: Samplers, params: Params, step: int):

@@ -11,7 +11,7 @@ from jax import Array
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
 
-from common.arrays import Images, Params, Tree, row_keys
+from common.arrays import Images, Params, row_keys
 from common.data import Batch
 from common.devices.parallel import Layout, put
 from common.networks.backend import allocator, compiler
@@ -48,7 +48,7 @@ class Sampler:
                 break
         return self._decode(frozen["decoder"], x) if "decoder" in frozen else x
 
-    def _leg(
+    def _leg[Tree](
         self, params: Params, frozen: Loaded, rows: Batch, indices: Array, seed: ArrayLike, knobs: Knobs, state: Tree
     ) -> tuple[Images, Tree]:
         """The steps from `knobs.begin` to `knobs.end`: what they give, and the state to go on from."""

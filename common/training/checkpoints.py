@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
@@ -18,7 +18,6 @@ from common.storage.workdir import Run, step_folders
 from common.training import checksums
 from common.training.step import State
 
-T = TypeVar("T")
 NO_EMA: Any = None
 
 
@@ -104,7 +103,7 @@ class _Damaged(Exception):
     pass
 
 
-def _newest_sound(workdir: epath.Path, weights: Params, read: Callable[[epath.Path], T]) -> tuple[T, int]:
+def _newest_sound[T](workdir: epath.Path, weights: Params, read: Callable[[epath.Path], T]) -> tuple[T, int]:
     folders = [_folder(workdir) / str(step) for step in reversed(step_folders(workdir))]
     if folders and all(misfit := _misfit(folder, weights) for folder in folders):
         fix = "Undo any edit of config.json or of the network's code, or use a new workdir."
@@ -135,7 +134,7 @@ def _misfit(folder: epath.Path, weights: Params) -> str:
     return ""
 
 
-def _arrays(folder: epath.Path, item: str, like: T) -> T:
+def _arrays[T](folder: epath.Path, item: str, like: T) -> T:
     def read() -> T:
         with contextlib.closing(ocp.StandardCheckpointHandler()) as handler:  # a Checkpointer would wait for all hosts
             return jax.block_until_ready(handler.restore(folder / item, args=ocp.args.StandardRestore(like)))
@@ -159,7 +158,7 @@ def _verify(folder: epath.Path, item: str, found: object) -> None:
             raise ValueError(f"its {item} is not what was saved")
 
 
-def _on_every_host(read: Callable[[], T]) -> T:
+def _on_every_host[T](read: Callable[[], T]) -> T:
     """Each host reads its own shards, and all must give up on a checkpoint together."""
     try:
         contents = read()

@@ -11,7 +11,7 @@ from jax import Array
 from jax.sharding import PartitionSpec as P
 from jax.stages import Compiled, Wrapped
 
-from common.arrays import Keys, Params, Scalar, Tree, row_keys
+from common.arrays import Keys, Params, Scalar, row_keys
 from common.choices import choose
 from common.data import Batch
 from common.devices.parallel import LAYOUTS, PmapLayout, bytes_per_device, put, require_fits
@@ -96,7 +96,7 @@ class Trainer:
     def _start(self, params: Params) -> State:
         return State(jnp.zeros((), jnp.int32), params, self.optimizer.init(self._trainable(params)), params)
 
-    def _trainable(self, by_name: dict[str, Tree]) -> dict[str, Tree]:
+    def _trainable[Tree](self, by_name: dict[str, Tree]) -> dict[str, Tree]:
         return {name: x for name, x in by_name.items() if name in self.pipeline.blueprint.trainable}
 
     def _step(self, since: int, state: State, frozen: Loaded, batch: Batch) -> tuple[State, Metrics]:
@@ -149,7 +149,7 @@ class Trainer:
         return layout.mean(scalars, jax.tree.map(lambda _: P(), scalars)), grads, layout.norm(grads, specs)
 
 
-def _mean_over_calls(function: Callable[..., Tree], arguments: tuple) -> Tree:
+def _mean_over_calls[Tree](function: Callable[..., Tree], arguments: tuple) -> Tree:
     """Of `function` along the arguments' first axis, summed in float32."""
     count = len(jax.tree.leaves(arguments)[0])
     shapes = jax.eval_shape(function, *jax.tree.map(lambda x: x[0], arguments))

@@ -90,7 +90,7 @@ def scan(path: str) -> Contents:
     others = list(set(tree.files).difference(images))
     own = _own_pictures(root, images)
     passed_over = sorted([*tree.outputs, *own])
-    notes = (f"Left out what anystep wrote: {some(passed_over, 3)}.",) if passed_over else ()
+    notes: tuple[str, ...] = (f"Left out what anystep wrote: {some(passed_over, 3)}.",) if passed_over else ()
     if not images:
         fix = "To train on that, set data.source to its own folder."
         require(not notes, f"There are no images in {path} but what anystep wrote, in {some(passed_over, 3)}. {fix}")

@@ -10,7 +10,7 @@ import re
 import time
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
-from typing import IO, TypeVar
+from typing import IO
 
 from etils import epath
 from tqdm import tqdm
@@ -20,7 +20,6 @@ from common.storage.files import is_remote
 from input_pipeline.sources import formats
 from input_pipeline.sources.walking import walk
 
-T = TypeVar("T")
 ListFiles = Callable[[epath.Path, float], list[str]]  # (folder, levels) → relative paths
 
 # HEIC needs a Pillow plug-in. It is here so that such photos are reported, not passed over in silence.
@@ -60,7 +59,7 @@ def size_of(file: str) -> int | None:
         return None
 
 
-def for_each_file(look: Callable[[str], T], files: Sequence[str]) -> list[T]:
+def for_each_file[T](look: Callable[[str], T], files: Sequence[str]) -> list[T]:
     """One after another while the disk's cache answers, and many at once from a cold disk or a bucket."""
     results: list[T] = []
     bar = tqdm(None, "Comparing files", len(files), leave=False, unit="file", delay=5)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from common.arrays import Scalar, Tree
+from common.arrays import Scalar
 from common.networks.backend.selection import backend, on_cpu
 
 _GPU_OPTIONS = {
@@ -32,7 +32,7 @@ def jit(function: Callable[..., object], **options: Any) -> jax.stages.Wrapped:
     return jax.jit(function, compiler_options=dict(_OPTIONS[backend()]), **options)
 
 
-def materialised(arrays: Tree) -> Tree:
+def materialised[Tree](arrays: Tree) -> Tree:
     """The same float32 arrays, which a CPU computes once into memory, as it does their cotangents.
 
     XLA's CPU backend copies any cheap operation into each loop that reads its result. It would redo the residual
@@ -51,7 +51,7 @@ def row_major(x: Array) -> Array:
     return jax.lax.optimization_barrier(x.ravel()).reshape(x.shape) if x.ndim > 2 and not on_cpu() else x
 
 
-def updated_if(condition: Scalar, update: Callable[[Tree], Tree], state: Tree) -> Tree:
+def updated_if[Tree](condition: Scalar, update: Callable[[Tree], Tree], state: Tree) -> Tree:
     """`update(state)` or `state`, in place.
 
     A branch makes a GPU's host wait and copies the state. A selection is free there, but copies it on a CPU.
