@@ -1,4 +1,4 @@
-"""Files whose numbers Pillow would alter or drop: .npy, TIFFs that are not plain pictures, and deep colour PNGs."""
+"""Files whose numbers Pillow would alter or drop: .npy, TIFFs that are not plain pictures, and deep PNGs and PPMs."""
 
 import math
 import struct
@@ -75,6 +75,21 @@ def open_deep_png(stream: IO[bytes], start: bytes) -> Opened | None:
     turn = exif.get(ExifTags.Base.Orientation, 1)
     opened = _opened_array((height, width, count), "YXC", np.dtype(np.uint16), "png", load, turn)
     return opened._replace(header=opened.header._replace(extra="" if count == 3 else "alpha"))
+
+
+def open_deep_ppm(stream: IO[bytes]) -> Opened | None:
+    """None unless it has two bytes a value. Pillow would stretch grey to 65535, and cut colour to 8 bits."""
+    image = Image.open(stream)
+    codec, _, start, arguments = image.tile[0]
+    if codec != "ppm" or not isinstance(arguments, tuple) or arguments[-1] < 256:
+        return None
+    shape = image.height, image.width, len(image.getbands())
+
+    def load() -> np.ndarray:
+        stream.seek(start)
+        return np.frombuffer(stream.read(), ">u2", math.prod(shape)).reshape(shape)
+
+    return _opened_array(shape, "YXC", np.dtype(np.uint16), "png", load)
 
 
 def open_tiff(stream: IO[bytes], channels: int) -> Opened | None:

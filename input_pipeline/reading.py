@@ -32,6 +32,8 @@ def _dispatch(stream: IO[bytes], start: bytes, channels: int, eight_bit: bool) -
         opened = measurements.open_tiff(stream, channels)
     elif start.startswith(b"\x89PNG") and not eight_bit:
         opened = measurements.open_deep_png(stream, start)
+    elif start.startswith((b"P5", b"P6")) and not eight_bit:
+        opened = measurements.open_deep_ppm(stream)
     return opened or _open_picture(stream, eight_bit)
 
 

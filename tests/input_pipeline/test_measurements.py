@@ -49,6 +49,12 @@ def png(path, pixels):
     path.with_suffix(".png").write_bytes(imagecodecs.png_encode(np.ascontiguousarray(pixels)))
 
 
+def ppm(path, pixels):
+    height, width, channels = pixels.shape
+    header = f"P{5 if channels == 1 else 6} {width} {height} 4095\n"
+    path.with_suffix(".ppm").write_bytes(header.encode() + pixels.astype(">u2").tobytes())
+
+
 def in_units(dataset, key="image"):
     return dataset.spec.sides[key][1].restore(to_float(next(loader.ordered_batches(dataset, 1000))[key]))
 
@@ -58,6 +64,8 @@ def in_units(dataset, key="image"):
     [
         (png, BANDS[..., :1], "png"),
         (png, BANDS[..., :3], "png"),
+        (ppm, BANDS[..., :1], "png"),
+        (ppm, BANDS[..., :3], "png"),
         (tiff(), BANDS[..., :1].astype(np.int16) - 1000, "tif"),
         (tiff(), BYTES[..., :1].view(np.int8), "tif"),
         (tiff(byteorder=">", compression="lzw", predictor=True), BANDS[..., :1], "tif"),
