@@ -1,6 +1,7 @@
 """What the numbers in a run's images mean, and the way between them and the network's [−1, 1]."""
 
 import dataclasses
+import sys
 
 import numpy as np
 
@@ -63,7 +64,8 @@ class Values:
         low, span = self._low_and_span()
         exact = np.float32 if pixels.dtype.itemsize <= 2 else np.float64
         scaled = np.subtract(pixels, low.astype(exact), dtype=exact)
-        scaled /= (span / 2).astype(exact)
+        with np.errstate(over="ignore"):
+            scaled /= (span / 2).astype(exact)
         scaled -= 1
         return scaled.clip(-FARTHEST, FARTHEST, out=scaled).astype(np.float32, copy=False)
 
@@ -115,7 +117,8 @@ def as_type(pixels: np.ndarray, dtype: str) -> np.ndarray:
 def rows_from_json(stored: object, width: int) -> Rows:
     if not isinstance(stored, list) or not all(isinstance(row, list) and len(row) == width for row in stored):
         raise UserError("data has a list of the wrong shape.")
-    require(all(type(x) in (int, float) and abs(x) < 1e300 for row in stored for x in row), "data has a wrong number.")
+    finite = all(type(x) in (int, float) and abs(x) <= sys.float_info.max for row in stored for x in row)
+    require(finite, "data has a wrong number.")
     return tuple(map(tuple, stored))
 
 

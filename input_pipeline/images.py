@@ -64,10 +64,15 @@ def fitted(pixels: Decoded, values: Values, fit: Fit, shape: Shape, place: tuple
         return as_type(pixels, values.dtype)
     if values.alpha and values.kind != "ids":
         return _fitted_with_alpha(pixels, values, fit, shape, place)
-    ground = np.array(values.ids[0] if values.ids else [low for low, _ in values.bounds(pixels.shape[-1])])
-    each = _picked if values.kind == "ids" else _blended
-    planes = zip(np.moveaxis(pixels, -1, 0), ground.astype(np.float64), strict=True)
-    resized = [each(plane, low, lambda image: np.asarray(fit(image, shape, place))) for plane, low in planes]
+
+    def apply(image: Image.Image) -> np.ndarray:
+        return np.asarray(fit(image, shape, place))
+
+    planes, (lows, highs) = np.moveaxis(pixels, -1, 0), np.array(values.bounds(pixels.shape[-1]), float).T
+    if values.kind == "ids":
+        resized = [_picked(*x, apply) for x in zip(planes, values.ids[0] if values.ids else lows, strict=True)]
+    else:
+        resized = [_blended(plane, low, high, apply) for plane, low, high in zip(planes, lows, highs, strict=True)]
     return as_type(np.stack(resized, -1), values.dtype)
 
 
@@ -82,16 +87,19 @@ def _fitted_with_alpha(
     return as_type(resized, values.dtype)
 
 
-def _blended(plane: np.ndarray, ground: np.float64, fit: Callable[[Image.Image], np.ndarray]) -> np.ndarray:
-    if plane.dtype == np.uint8 and not ground:
+def _blended(plane: np.ndarray, low: float, high: float, fit: Callable[[Image.Image], np.ndarray]) -> np.ndarray:
+    if plane.dtype == np.uint8 and not low:
         return fit(Image.fromarray(plane))
-    above = (plane - (np.float32(ground) if plane.dtype.itemsize <= 2 else ground)).astype(np.float32, copy=False)
+    unit = np.ldexp(1.0, np.frexp(high - low)[1] - 1)  # Pillow's float32 then holds a range of any size
+    exact = np.float32 if plane.dtype.itemsize <= 2 else np.float64
+    with np.errstate(over="ignore"):  # a marker of no data may be the lowest number of its type
+        above = ((plane - exact(low)) / exact(unit)).clip(-1e30, 1e30).astype(np.float32, copy=False)
     resized = fit(Image.fromarray(above))
     # The filter rings at an edge, into values that were never measured.
-    return np.where(resized == 0, 0, resized.clip(above.min(), above.max())) + ground
+    return np.where(resized == 0, 0, resized.clip(above.min(), above.max())) * unit + low
 
 
-def _picked(plane: np.ndarray, ground: np.float64, fit: Callable[[Image.Image], np.ndarray]) -> np.ndarray:
+def _picked(plane: np.ndarray, ground: float, fit: Callable[[Image.Image], np.ndarray]) -> np.ndarray:
     """Byte by byte as palette images, of which Pillow takes the nearest pixel whatever filter a fit asks for."""
     mask = as_type(np.array([ground]), plane.dtype.name).view(np.uint8)
     parts = np.moveaxis(np.ascontiguousarray(plane)[..., None].view(np.uint8) ^ mask, -1, 0)

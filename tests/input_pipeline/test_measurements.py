@@ -352,3 +352,10 @@ def test_a_header_is_read_without_the_pixels():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2**21
+
+
+@pytest.mark.parametrize("unit", [np.float32(3e38), np.float64(1e60), np.float64(1e-60)])
+def test_a_range_of_any_size_survives_resizing(tmp_path, open_data, unit):
+    np.save(tmp_path / "a", np.tile(np.linspace(-1, 1, 64, dtype=unit.dtype), (64, 1)) * unit)
+    resized = in_units(open_data(tmp_path, image_size=16))[0, 0, 2:-2, 0]
+    np.testing.assert_allclose(resized / unit, np.linspace(-1, 1, 64).reshape(16, 4).mean(1)[2:-2], atol=1e-5)
