@@ -176,7 +176,7 @@ def _look_like_ids(side: Side, channels: int, usual: Header, values: Values) -> 
 
 class _Measure(NamedTuple):
     extremes: np.ndarray  # [C, 2]
-    bulk: np.ndarray  # [C, 2], without the rarest values
+    bulk: np.ndarray  # [C, 2], without the rarest values and markers of no data
     ids: set[Id]
     on_eight_bits: bool  # floats in [−1, 1] that were made from a picture
 
@@ -189,7 +189,7 @@ def _measured(side: Side, channels: int, values: Values, in_python: bool) -> tup
         some = planes[:, :: -(-planes.shape[1] // 4096) | 1].astype(np.float64)
         return _Measure(
             np.array([(plane.min(), plane.max()) for plane in planes]),
-            np.quantile(some, (0.002, 0.998), 1).T,
+            np.array(list(map(_bulk, some))),
             distinct(pixels) if values.kind == "ids" else set(),
             in_python and np.allclose(levels := (some + 1) * 127.5, levels.round(), 0, 1e-3),
         )
@@ -224,9 +224,15 @@ def _measured(side: Side, channels: int, values: Values, in_python: bool) -> tup
     return dataclasses.replace(values, ranges=ranges, extremes=(found.min().item(), found.max().item())), notes
 
 
+def _bulk(values: np.ndarray) -> np.ndarray:
+    """A marker of no data may be common, but it is the lowest or the highest value."""
+    inner = values[(values.min() < values) & (values < values.max())]
+    return np.quantile(inner, (0.002, 0.998)) if inner.size else np.array([np.inf, -np.inf])
+
+
 def _is_crowded(found: np.ndarray, bulk: np.ndarray) -> np.ndarray:
-    whole, most = (np.ptp(x.astype(np.float64), axis=1) for x in (found, bulk))
-    return (0 < most) & (10 * most < whole)
+    whole, most = (np.subtract(x[:, 1], x[:, 0], dtype=np.float64) for x in (found, bulk))
+    return (0 < most) & (most < whole / 10)
 
 
 def _spanning(ranges: Sequence[np.ndarray]) -> np.ndarray:

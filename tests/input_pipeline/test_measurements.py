@@ -1,6 +1,7 @@
 """Pixels that are not 8-bit pictures: decoding, ranges, ids and resizing. Nothing here compiles."""
 
 import io
+import json
 import tracemalloc
 
 import imagecodecs
@@ -239,11 +240,14 @@ def test_a_large_set_is_sampled_for_its_range():
     assert len(read) < 2500 and max(read) == 10**7 - 1
 
 
-def test_a_marker_of_no_data_is_remarked_on(tmp_path, open_data):
-    depth = BANDS[..., 0].repeat(4, 0).astype(np.float32)
-    depth[0, 0] = -99999
-    np.save(tmp_path / "a", depth)
+@pytest.mark.parametrize("marker", [np.float32(-9999), np.finfo(np.float32).min, np.finfo(np.float64).min])
+def test_a_marker_of_no_data_is_remarked_on(tmp_path, open_data, marker):
+    np.save(tmp_path / "a", np.where(DISC[:20, :24], marker, BANDS[..., 0]))
+    np.save(tmp_path / "b", np.full((20, 24), marker))
     assert "data.value_range" in open_data(tmp_path).notes[-1]
+    given = open_data(tmp_path, value_range=(0, 700))
+    assert 200 < in_units(given)[0, 0, 0, 0] < 500
+    assert Values.from_json(json.loads(json.dumps(vars(given.spec.values))), 1) == given.spec.values
 
 
 def test_prepared_data_keeps_two_bytes_and_every_level(tmp_path, config, open_data):
