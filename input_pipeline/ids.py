@@ -19,10 +19,11 @@ def distinct(pixels: np.ndarray) -> set[Id]:
 
 
 def look_like_ids(images: Iterable[np.ndarray], palette: bool) -> bool:
-    """Whether most of these images [H, W, C] of whole numbers are maps, with values that recur from one to the next."""
+    """Whether most of these images [H, W, C] are maps, of whole numbers that recur from one to the next."""
     uses, maps, masks = collections.Counter[Id](), list[bool](), list[bool]()
     for pixels in images:
-        if len(distinct(pixels[:: -(-pixels.shape[0] // 64), :: -(-pixels.shape[1] // 64)])) > PHOTOGRAPH:
+        some = pixels[:: -(-pixels.shape[0] // 64), :: -(-pixels.shape[1] // 64)]
+        if (some != some.round()).any() or len(distinct(some)) > PHOTOGRAPH:
             return False
         uses.update(found := distinct(pixels))
         few = len(found) <= min(FEW_IN_A_PALETTE if palette else VERY_FEW, pixels[..., 0].size / 16)

@@ -59,8 +59,15 @@ def _open_picture(stream: IO[bytes], eight_bit: bool) -> Opened:
     colours = 1 if Image.getmodebase(image.mode) == "L" and image.mode != "PA" else 3
     alpha = image.has_transparency_data and not deep
     format = "png" if dtype in ("uint8", "uint16") and image.format != "TIFF" else "tif"
-    header = Header(colours + alpha, dtype, format, extra="alpha" if alpha else "", palette=image.mode in ("P", "PA"))
+    palette = image.mode in ("P", "PA") and (image.format != "GIF" or _has_grey_palette(image))
+    header = Header(colours + alpha, dtype, format, extra="alpha" if alpha else "", palette=palette)
     return Opened(header, shape, load)
+
+
+def _has_grey_palette(image: Image.Image) -> bool:
+    """Every GIF has a palette, so only a grey one hints at a mask."""
+    colours = image.palette.palette if image.palette else b""
+    return colours[::3] == colours[1::3] == colours[2::3]
 
 
 def _stream(file: ImageFile) -> IO[bytes]:

@@ -23,6 +23,7 @@ HEADERS = 256  # files whose type is read; a stray one among the rest is a bad f
 MOST_READ, LEAST_READ, VALUES_READ = 2000, 32, 2**29  # for a range or the ids: images, and numbers in all of them
 GLANCED_AT = 16  # images, to tell ids from pictures
 MOST_IDS = 256  # that are listed
+LOW_IDS = 64  # 8-bit ids that are all below this would look black on 0 to 255, so they get a range of their own
 
 
 class Side(NamedTuple):
@@ -169,7 +170,8 @@ def _looks_like_opacity(side: Side, channels: int) -> bool:
 
 def _look_like_ids(side: Side, channels: int, usual: Header, values: Values) -> bool:
     """Flat colours may be a drawing, so only a source's count, or a palette's."""
-    if values.dtype.startswith("float") or values.alpha or not (channels == 1 or usual.palette or side.is_source):
+    given_as_floats = values.dtype.startswith("float") and isinstance(side.image(0), np.ndarray)  # in [−1, 1]
+    if given_as_floats or values.alpha or not (channels == 1 or usual.palette or side.is_source):
         return False
     return look_like_ids(_each(side, GLANCED_AT, lambda image: reading.as_stored(image, channels), 1), usual.palette)
 
@@ -203,7 +205,7 @@ def _measured(side: Side, channels: int, values: Values, in_python: bool) -> tup
         found[-1] = 0, np.iinfo(values.dtype).max
     ids = sorted(set().union(*(x.ids for x in measures)))
     values = dataclasses.replace(values, ids=tuple(ids) if len(ids) <= MOST_IDS else ())
-    if values.dtype == "uint8" and not side.value_range:
+    if values.dtype == "uint8" and not side.value_range and (in_python or found.max() >= LOW_IDS):
         return values, ()
     ranges, notes = _as_rows(found), tuple[str, ...]()
     if side.value_range:

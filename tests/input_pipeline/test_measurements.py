@@ -274,6 +274,7 @@ def palette(path, ids):
         (png, np.uint8([7, 26])),
         (png, np.uint16([300, 26001])),
         (np.save, np.int64([-1, 3])),
+        (np.save, np.float32([0, 1])),
         (palette, np.uint8([2, 9])),
     ],
 )
@@ -363,3 +364,15 @@ def test_a_range_of_any_size_survives_resizing(tmp_path, open_data, unit):
     np.save(tmp_path / "a", np.tile(np.linspace(-1, 1, 64, dtype=unit.dtype), (64, 1)) * unit)
     resized = in_units(open_data(tmp_path, image_size=16))[0, 0, 2:-2, 0]
     np.testing.assert_allclose(resized / unit, np.linspace(-1, 1, 64).reshape(16, 4).mean(1)[2:-2], atol=1e-5)
+
+
+def test_low_ids_are_spread_over_the_range(tmp_path, write, read_all, open_data):
+    write("a.png", DISC.astype(np.uint8))
+    assert set(np.unique(read_all(tmp_path)["image"])) == {-1, 1}
+    assert set(np.unique(in_units(open_data(tmp_path)))) == {0, 1}
+
+
+def test_a_gif_is_a_mask_only_if_it_is_grey(tmp_path, write, open_data):
+    for colour, kind in ((255, 255, 255), "ids"), ((200, 40, 40), "continuous"):
+        write("a.gif", DISC[..., None] * np.uint8(colour))
+        assert open_data(tmp_path).spec.values.kind == kind
