@@ -33,12 +33,16 @@ def surveyed(data: ConfigDict, listing: Listing, train: Split, known: DataSpec |
         def image(row: int) -> survey.Stored:
             return arrays[key][indices[row]] if arrays else listing.example(indices[row])[key]
 
-        side = _side(data, key)._replace(size=len(indices), image=image)
+        side = _side(data, key)._replace(size=len(indices), image=image, paired=listing.paired)
         if arrays and not known and side.pixels == "auto" and not side.value_range:  # the built-in pictures
             return survey.Found(data.channels or arrays[key].shape[-1], Values())
         return survey.survey(side, values_of(known).get(key))
 
-    return {key: of(key) for key in ("image", "source")[: 1 + listing.paired]}
+    found = {key: of(key) for key in ("image", "source")[: 1 + listing.paired]}
+    counts = [side.channels for side in found.values()]
+    neither = f"data.channels is {data.channels}, and the targets and the sources have {counts}. Set it to 0."
+    require(known or data.channels in (0, *counts), neither)
+    return found
 
 
 def of_prepared(dataset: Dataset, data: ConfigDict, known: DataSpec | None) -> Dataset:

@@ -35,6 +35,7 @@ class Side(NamedTuple):
     value_range: Sequence[float] | Sequence[Sequence[float]] = ()
     size: int = 0
     image: Callable[[int], Stored] = ().__getitem__  # by its row
+    paired: bool = False  # so `channels` may be meant for the other side
 
     def flag(self, field: str) -> str:
         return f"--config.data.{'source_' * self.is_source}{field}"
@@ -125,8 +126,9 @@ def _channels(side: Side, headers: Sequence[Header], usual: Header, dtype: str) 
     """Their number, whether the last is opacity, and a note."""
     are_bands = usual.extra == "bands" or usual.extra == "doubtful" and not _looks_like_opacity(side, usual.channels)
     pictures = not are_bands and usual.colours in (1, 3)
-    fits_sources = pictures and dtype == "uint8" and side.channels <= 4
-    if side.channels and (not side.is_source or fits_sources):
+    convertible = pictures and dtype == "uint8" and side.channels <= 4
+    meant = not side.is_source and (not side.paired or side.channels in (usual.channels, usual.colours))
+    if side.channels and (meant or convertible):
         marked = pictures or usual.format == "npy" and dtype == "uint8"  # an array cannot say
         alpha = (
             marked and side.channels in (2, 4) and (usual.format == "png" or _looks_like_opacity(side, side.channels))

@@ -376,3 +376,13 @@ def test_a_gif_is_a_mask_only_if_it_is_grey(tmp_path, write, open_data):
     for colour, kind in ((255, 255, 255), "ids"), ((200, 40, 40), "continuous"):
         write("a.gif", DISC[..., None] * np.uint8(colour))
         assert open_data(tmp_path).spec.values.kind == kind
+
+
+def test_channels_may_be_meant_for_the_sources_alone(tmp_path, write, open_data):
+    write("target/a.png", BYTES[..., :3]), (tmp_path / "source").mkdir()
+    np.save(tmp_path / "source" / "a", RANDOM.uniform(size=(31, 20, 24)))
+    spec = open_data(tmp_path, degrade="auto", channels=31).spec
+    assert (spec.source_channels, spec.channels) == (31, 3)
+    np.save(tmp_path / "source" / "a", BANDS)
+    with pytest.raises(UserError, match="data.channels is 31"):
+        open_data(tmp_path, degrade="auto", channels=31)
