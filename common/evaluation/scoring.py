@@ -47,8 +47,8 @@ class Scorer:
         """The metrics by name, with the `count`, the `protocol` and perhaps a `warning`.
 
         Batches hold `image` [B, H, W, C], uint8 or float32 with the data's range at ±1. With `source_id` [B] they also
-        get AFD, and with a `target` like `image`, MSE, PSNR and SSIM. A reference without images gives no KID,
-        precision or recall.
+        get AFD, and with a `target` like `image`, MSE, PSNR and SSIM. KID, precision and recall need four
+        images in each set.
         """
         reference = self._reference  # first, so that a bad one costs no sampling
         rows: dict[str, list[np.ndarray]] = collections.defaultdict(list)
@@ -75,7 +75,7 @@ class Scorer:
                 {"sfid": distances["spatial"]} if "spatial" in distances else {}
             )
             scores["inception_score"] = metrics.inception_score(columns["logits"])
-        if self.reference.has_images:
+        if "radii" in reference and count > metrics.NEIGHBOURS:
             reference_cloud = metrics.Cloud(*(reference[name] for name in metrics.Cloud._fields))
             scores |= metrics.kid_precision_recall(metrics.cloud(columns["features"]), reference_cloud)
         if "source_id" in columns and (afd := metrics.afd(columns["features"], columns["source_id"])) is not None:
@@ -135,7 +135,7 @@ class Scorer:
         stored = self.reference.inception_statistics() if self.network.name == "inception" else {}
         outputs = self._embed(self.reference.batches(), f"The reference {self.reference.description}", moments, shapes)
         points = _reservoir((output["features"] for output in outputs), MAX_REFERENCE_POINTS)
-        summary = metrics.cloud(points)._asdict()
+        summary = metrics.cloud(points)._asdict() if len(points) > metrics.NEIGHBOURS else {}
         for name, own in moments.items():
             given = set(GAUSSIANS[name]) <= stored.keys()
             mean, covariance = (stored[key] for key in GAUSSIANS[name]) if given else (own.mean, own.covariance)
@@ -169,7 +169,7 @@ class Scorer:
                 moments.setdefault(name, metrics.Moments(outputs[name].shape[1])).add(outputs[name])
             yield outputs
         count = moments["features"].count if moments else 0
-        require(count > metrics.NEIGHBOURS, f"{subject}: a score needs {metrics.NEIGHBOURS + 1} images, not {count}.")
+        require(count > 1, f"{subject}: a score needs 2 images, not {count}. Give more.")
 
 
 def _summary_of_statistics(stored: Arrays) -> Arrays:

@@ -124,8 +124,8 @@ def test_a_large_sorted_reference_is_thinned_evenly(noise, image_set, monkeypatc
 @pytest.mark.parametrize(
     "batches, message",
     [
-        ([], "needs 4 images, not 0"),
-        ([{"image": np.zeros((3, 4, 4, 1), np.uint8)}], "needs 4 images, not 3"),
+        ([], "needs 2 images, not 0"),
+        ([{"image": np.zeros((1, 4, 4, 1), np.uint8)}], "needs 2 images, not 1"),
         ([{"image": np.zeros((9, 2, 8, 1), np.uint8)}], "one shape"),
         ([{"image": np.zeros((9, 4, 4, 1))}], "must be uint8"),
         ([{"image": np.zeros((9, 4, 4, 1), np.uint8), "target": np.zeros((9, 4, 4, 3), np.uint8)}], "Targets"),
@@ -135,6 +135,12 @@ def test_a_large_sorted_reference_is_thinned_evenly(noise, image_set, monkeypatc
 def test_samples_that_cannot_be_scored(noise, image_set, batches, message):
     with pytest.raises(UserError, match=message):
         Scorer("pixels", image_set(noise(40, 4, 4, 1))).score(batches)
+
+
+def test_two_pairs_are_scored_without_neighbours(noise, image_set):
+    targets = noise(2, 4, 4, 1)
+    scores = Scorer("pixels", image_set(targets)).score([{"image": targets ^ 1, "target": targets}])
+    assert scores["psnr"] == pytest.approx(20 * np.log10(255), abs=1e-3) and "precision" not in scores
 
 
 def test_a_short_last_batch_compiles_nothing(noise, image_set, monkeypatch):
