@@ -86,6 +86,8 @@ class Model(model.Model[BridgePipeline]):
 
     def _scaled(self, source: np.ndarray, own_units: bool) -> np.ndarray:
         channels, values = self.run.data.sides["source"]
+        if source.ndim == 2 and source.shape[1] > 4:  # a narrower one is a row of a single image
+            source = source[..., None]
         valid = source.ndim == 3 and source.shape[-1] == channels and source.size
         require(valid, f"Sources must be [count, height, width, {channels}], not each of shape {source.shape}.")
         require(np.isfinite(source).all(), "A source has nan or inf. Fill those with a number, as np.nan_to_num does.")

@@ -80,7 +80,7 @@ def test_a_bridge_writes_its_targets_format_type_and_units(bridge, folder, anyst
     assert written.dtype == np.uint16 and "unlike" not in caplog.text
     np.testing.assert_allclose(written, expected, atol=0.51)
     np.testing.assert_array_equal(np.load(folder / "out.npz")["arr_0"][..., 0], written, strict=True)
-    in_units = bridge.translate(LINES[:8, ..., None].astype(float), steps=1, own_units=True)
+    in_units = bridge.translate(LINES[:8].astype(float), steps=1, own_units=True)
     np.testing.assert_array_equal(in_units[..., 0], written, strict=True)
 
 
