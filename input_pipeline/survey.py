@@ -20,7 +20,7 @@ from input_pipeline.measurements import Header
 Stored = ImageFile | np.ndarray
 
 HEADERS = 256  # files whose type is read; a stray one among the rest is a bad file when it comes up
-MOST_READ, LEAST_READ, VALUES_READ = 2000, 32, 2**29  # for a range or the ids: images, and numbers in all of them
+MOST_READ, LEAST_READ, VALUES_READ = 10_000, 32, 2**29  # for a range or the ids: images, and numbers in all of them
 GLANCED_AT = 16  # images, to tell ids from pictures
 MOST_IDS = 256  # that are listed
 LOW_IDS = 64  # 8-bit ids that are all below this would look black on 0 to 255, so they get a range of their own
@@ -199,7 +199,7 @@ def _measured(side: Side, channels: int, values: Values, in_python: bool) -> tup
         )
 
     size = max(_each(side, 3, lambda image: reading.as_stored(image, channels).size), default=1)
-    measures = list(_each(side, min(MOST_READ, max(LEAST_READ, VALUES_READ // size)), measure))
+    measures = list(_each(side, count := min(MOST_READ, max(LEAST_READ, VALUES_READ // size)), measure))
     if not measures:
         return dataclasses.replace(values, ranges=((0, 1),) * channels, extremes=(0, 1)), ()
     found, bulk = (_spanning([getattr(x, part) for x in measures]) for part in ("extremes", "bulk"))
@@ -225,6 +225,9 @@ def _measured(side: Side, channels: int, values: Values, in_python: bool) -> tup
             f"Channel {crowded[0]} of the {side.name} runs from {low:g} to {high:g}, but nearly all of it lies from "
             f"{usual_low:g} to {usual_high:g}. If the rest is hot pixels or no data, set {side.flag('value_range')}.",
         )
+    elif count < side.size:
+        fix = f"If others go beyond it, set {side.flag('value_range')}."
+        notes = (f"The range is that of {count:,} of the {side.size:,} {side.name}. {fix}",)
     return dataclasses.replace(values, ranges=ranges, extremes=(found.min().item(), found.max().item())), notes
 
 

@@ -229,15 +229,17 @@ def test_a_given_window_may_leave_most_of_an_image_outside(tmp_path, open_data):
         open_data(tmp_path, value_range=(2000, 3000))
 
 
-def test_a_large_set_is_sampled_for_its_range():
+def test_a_large_set_is_sampled_for_its_range(monkeypatch):
+    monkeypatch.setattr(survey, "MOST_READ", 100)
     read = []
 
     def image(row):
         read.append(row)
         return BANDS[:4, :4, :1]
 
-    assert survey.survey(survey.Side(pixels="continuous", size=10**7, image=image)).values.ranges
-    assert len(read) < 2500 and max(read) == 10**7 - 1
+    found = survey.survey(survey.Side(pixels="continuous", size=10**7, image=image))
+    assert found.values.ranges and "100 of the 10,000,000" in found.notes[0]
+    assert len(read) < 500 and max(read) == 10**7 - 1
 
 
 @pytest.mark.parametrize("marker", [np.float32(-9999), np.finfo(np.float32).min, np.finfo(np.float64).min])
