@@ -74,7 +74,7 @@ def open_deep_png(stream: IO[bytes], start: bytes) -> Opened | None:
     exif.load(Image.open(stream).info.get("exif", b""))
     turn = exif.get(ExifTags.Base.Orientation, 1)
     opened = _opened_array((height, width, count), "YXC", np.dtype(np.uint16), "png", load, turn)
-    return opened._replace(header=opened.header._replace(extra="" if count == 3 else "alpha"))
+    return opened._replace(header=opened.header._replace(extra="" if count == 3 else "doubtful"))
 
 
 def open_deep_ppm(stream: IO[bytes]) -> Opened | None:

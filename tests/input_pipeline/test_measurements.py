@@ -65,6 +65,8 @@ def in_units(dataset, key="image"):
     [
         (png, BANDS[..., :1], "png"),
         (png, BANDS[..., :3], "png"),
+        (png, BANDS[..., :2], "png"),
+        (png, BANDS[..., :4], "png"),
         (ppm, BANDS[..., :1], "png"),
         (ppm, BANDS[..., :3], "png"),
         (tiff(), BANDS[..., :1].astype(np.int16) - 1000, "tif"),
