@@ -169,12 +169,16 @@ def _axes_by_size(shape: tuple[int, ...], channels: int) -> str:
     first, middle, last = shape
     if (first == channels) != (last == channels):
         return "YXC" if last == channels else "CYX"
-    if last == channels or last < min(first, middle, MOST_GUESSED_CHANNELS + 1):
+    if last == channels or _are_channels(last, first, middle):
         return "YXC"
-    if first < min(middle, last, MOST_GUESSED_CHANNELS + 1):
+    if _are_channels(first, middle, last):
         return "CYX"
     fix = "If it is one image, set --config.data.channels to their number. If it is a stack, save each image as a file."
     raise Unclear(f"has the shape {shape}, which does not say which axis has the channels. {fix}")
+
+
+def _are_channels(count: int, height: int, width: int) -> bool:
+    return count <= MOST_GUESSED_CHANNELS and (count < min(height, width) or count != height == width)
 
 
 def _opened_array(

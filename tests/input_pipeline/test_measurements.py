@@ -390,3 +390,9 @@ def test_channels_may_be_meant_for_the_sources_alone(tmp_path, write, open_data)
     np.save(tmp_path / "source" / "a", BANDS)
     with pytest.raises(UserError, match="data.channels is 31"):
         open_data(tmp_path, degrade="auto", channels=31)
+
+
+@pytest.mark.parametrize("shape", [(8, 8, 13), (13, 8, 8)])
+def test_a_square_patch_may_have_more_bands_than_rows(tmp_path, open_data, shape):
+    np.save(tmp_path / "a", RANDOM.uniform(size=shape))
+    assert open_data(tmp_path).spec.channels == 13
