@@ -94,9 +94,11 @@ def _blended(plane: np.ndarray, low: float, high: float, fit: Callable[[Image.Im
     exact = np.float32 if plane.dtype.itemsize <= 2 else np.float64
     with np.errstate(over="ignore"):  # a marker of no data may be the lowest number of its type
         above = ((plane - exact(low)) / exact(unit)).clip(-1e30, 1e30).astype(np.float32, copy=False)
-    resized = fit(Image.fromarray(above))
-    # The filter rings at an edge, into values that were never measured.
-    return np.where(resized == 0, 0, resized.clip(above.min(), above.max())) * unit + low
+    inside = above.clip(0, np.float32((high - low) / unit))
+    # The filter rings at an edge, into values that were never measured, and a marker's edge would ring far.
+    parts = [inside, beyond] if (beyond := above - inside).any() else [inside]
+    resized = [(fit(Image.fromarray(part)), part.min(), part.max()) for part in parts]
+    return sum(np.where(part == 0, 0, part.clip(least, most)) for part, least, most in resized) * unit + low
 
 
 def _picked(plane: np.ndarray, ground: float, fit: Callable[[Image.Image], np.ndarray]) -> np.ndarray:

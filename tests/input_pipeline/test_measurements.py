@@ -250,7 +250,7 @@ def test_a_marker_of_no_data_is_remarked_on(tmp_path, open_data, marker):
     np.save(tmp_path / "b", np.full((20, 24), marker))
     assert "data.value_range" in open_data(tmp_path).notes[-1]
     given = open_data(tmp_path, value_range=(0, 700))
-    assert 200 < in_units(given)[0, 0, 0, 0] < 500
+    assert 200 < in_units(given)[0, 0, 0, 0] and in_units(given).max() < 600
     assert Values.from_json(json.loads(json.dumps(vars(given.spec.values))), 1) == given.spec.values
 
 
