@@ -16,7 +16,7 @@ from common.errors import UserError
 from input_pipeline.images import BadFile, ImageFile
 from input_pipeline.reading import upright_shape
 from input_pipeline.sources.contents import Contents
-from input_pipeline.sources.files import folder_of, matching, normalise, size_of, without_the_narrower
+from input_pipeline.sources.files import folder_of, is_image, matching, normalise, size_of, without_the_narrower
 from input_pipeline.sources.words import SOURCE, TARGET, split_word, words
 
 PROBES, PARTNERS = 8, 4  # files whose partner is sought, and candidates for each
@@ -138,7 +138,8 @@ def _looks_joined(file: str) -> bool:
 def no_pairs(contents: Contents, cause: str) -> UserError:
     """The likeliest way comes first."""
     joined = f"if each file has a source left of its target, {source_flag('side_by_side', contents.path)}"
-    if guess := guess_pairs(str(contents.root), contents.relative(), shown=contents.path):
+    files = sorted([*contents.relative(), *filter(is_image, contents.others)])  # with the arrays beside pictures
+    if guess := guess_pairs(str(contents.root), files, shown=contents.path):
         ways = [f"if {guess.source} is the source of {guess.target}, {guess.flag} (sources first)", joined, DEGRADE]
     else:
         apart = "for two folders or patterns of your own, " + source_flag("pairs", "SOURCES", "TARGETS")

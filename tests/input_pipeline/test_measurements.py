@@ -396,3 +396,11 @@ def test_channels_may_be_meant_for_the_sources_alone(tmp_path, write, open_data)
 def test_a_square_patch_may_have_more_bands_than_rows(tmp_path, open_data, shape):
     np.save(tmp_path / "a", RANDOM.uniform(size=shape))
     assert open_data(tmp_path).spec.channels == 13
+
+
+def test_a_refusal_pairs_pictures_with_the_arrays_beside_them(tmp_path, write, open_data, config, follow):
+    for name in "ab":
+        write(f"{name}.png", BYTES[..., :3]), np.save(tmp_path / f"{name}_depth", BANDS[..., 0])
+    with pytest.raises(UserError) as refusal:
+        open_data(tmp_path, degrade="auto")
+    assert len(opening.open_dataset(config(degrade="auto", **follow(refusal)[0]))) == 2
