@@ -98,7 +98,8 @@ def _blended(plane: np.ndarray, low: float, high: float, fit: Callable[[Image.Im
     # The filter rings at an edge, into values that were never measured, and a marker's edge would ring far.
     parts = [inside, beyond] if (beyond := above - inside).any() else [inside]
     resized = [(fit(Image.fromarray(part)), part.min(), part.max()) for part in parts]
-    return sum(np.where(part == 0, 0, part.clip(least, most)) for part, least, most in resized) * unit + low
+    with np.errstate(over="ignore"):
+        return np.sum([np.where(x == 0, 0, x.clip(least, most)) for x, least, most in resized], 0) * unit + low
 
 
 def _picked(plane: np.ndarray, ground: float, fit: Callable[[Image.Image], np.ndarray]) -> np.ndarray:
