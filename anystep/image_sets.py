@@ -72,10 +72,8 @@ def shared_values(samples: str, reference: str, data: ConfigDict) -> tuple[int, 
 
 
 def _surveyed(path: str, data: ConfigDict) -> survey.Found | None:
-    """None for statistics alone. Nothing is resized, so nothing needs to be an id."""
-    side = survey.Side(
-        False, data.channels, data.pixels if data.pixels == "eight_bit" else "continuous", data.value_range
-    )
+    """None for statistics alone."""
+    side = survey.Side(False, data.channels, data.pixels, data.value_range)
     if not _is_npz(path):
         found = list(files.find_images(path).values())
         return survey.survey(side._replace(size=len(found), image=lambda row: ImageFile(found[row])))

@@ -123,6 +123,13 @@ def test_a_perfect_answer_in_8_bits_is_not_perfect(folder, anystep, capsys):
     assert wide["psnr"] == pytest.approx(10 * np.log10(65535**2 / error), abs=1e-2)
 
 
+def test_masks_of_0_and_1_are_scored_on_that_range(tmp_path, anystep, capsys):
+    masks = np.zeros((8, 8, 8), np.uint8)
+    masks[:, :4] = 1
+    flags = f"--samples={write_scans(tmp_path / 'a', 1 - masks)}", f"--reference={write_scans(tmp_path / 'b', masks)}"
+    assert scores(anystep, capsys, *flags)["psnr"] == pytest.approx(0)
+
+
 def test_a_reference_may_hold_only_mu_and_sigma(tmp_path, anystep, capsys):
     images = RANDOM.integers(256, size=(40, 2, 2, 1), dtype=np.uint8)
     features = images.reshape(40, 4) / 127.5 - 1
