@@ -10,7 +10,6 @@ from tqdm import tqdm
 
 from common.devices.parallel import describe_devices
 from common.log import log
-from common.values import Values
 from input_pipeline import loader, reading
 from input_pipeline.dataset import PIXELS, Dataset
 from input_pipeline.images import BadFile, Shape
@@ -32,22 +31,7 @@ class Census:
     count: int = 0
     bad_files: list[str] = dataclasses.field(default_factory=list)
     labels: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
-    blank: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # image or source → names
-    ranges: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # image or source → [channels, 2]
-
-
-def value_range(pixels: np.ndarray, values: Values, so_far: np.ndarray | None) -> np.ndarray:
-    """Each channel's lowest and highest value [C, 2], in the files' units, over a batch and the earlier ones.
-
-    Measurements have theirs from before they were resized, or from the config.
-    """
-    if values.ranges:
-        return np.array(values.ranges)
-    planes = pixels.reshape(-1, pixels.shape[-1]).T
-    found = np.array([(plane.min(), plane.max()) for plane in planes])
-    if so_far is None:
-        return found
-    return np.stack([np.minimum(found, so_far)[:, 0], np.maximum(found, so_far)[:, 1]], 1)
+    blank: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # image or source, if read → names
 
 
 def take_census(dataset: Dataset, count: int | None = None) -> Census:
@@ -61,7 +45,6 @@ def take_census(dataset: Dataset, count: int | None = None) -> Census:
             census.labels.update(map(int, batch.get("label", ())))
             for key in batch.keys() & PIXELS:
                 pixels = batch[key]
-                census.ranges[key] = value_range(pixels, dataset.spec.sides[key][1], census.ranges.get(key))
                 is_blank = (pixels == pixels[:, :1, :1]).all((1, 2, 3))
                 census.blank.setdefault(key, []).extend(names[row] for row in np.flatnonzero(is_blank))
             bar.update(len(names) + len(bad))

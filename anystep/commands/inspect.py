@@ -35,7 +35,7 @@ def run(config: ConfigDict, out: str | None) -> None:
     trained, held = summary.take_census(train), summary.take_census(held_out)
     require(trained.count, f"No training image can be read. {some(trained.bad_files, 1)}")
     if output:
-        require(trained.ranges, f"{config.data.source} has latents and no pixels to draw. Leave out --out.")
+        require(trained.blank, f"{config.data.source} has latents and no pixels to draw. Leave out --out.")
     if jax.process_index():
         return
     rows = {"Source": config.data.source} | _described(train, listing, trained, held)
@@ -49,7 +49,7 @@ def run(config: ConfigDict, out: str | None) -> None:
 
 
 def _reported(train: Dataset, trained: Census, held: Census) -> dict[str, object]:
-    ranges = {key: found.tolist() for key, found in trained.ranges.items()}
+    ranges = {key: values.bounds(channels) for key, (channels, values) in train.spec.sides.items()}
     report = {
         "train": trained.count,
         "held_out": held.count,
@@ -79,10 +79,10 @@ def _described(train: Dataset, listing: Listing | None, trained: Census, held: C
         rows["Image sizes"] = summary.describe_shapes(summary.file_shapes(listing, indices)) + " (height × width)"
     rows["Read as"] = summary.describe_size(train)
     for key, name in ("image", "Value range"), ("source", "Source range"):
-        if key in trained.ranges:
-            values = spec.sides[key][1]
+        if key in spec.sides:
+            channels, values = spec.sides[key]
             kind = f"{values.dtype}{' ids' * (values.kind == 'ids')}{' with alpha' * values.alpha}"
-            rows[name] = ", ".join(f"{low:g} to {high:g}" for low, high in trained.ranges[key]) + f" ({kind})"
+            rows[name] = ", ".join(f"{low:g} to {high:g}" for low, high in values.bounds(channels)) + f" ({kind})"
     return rows | {"Bad files": f"{len(trained.bad_files) + len(held.bad_files):,}"}
 
 

@@ -38,7 +38,7 @@ def test_the_report(pets, inspect):
     report, said = inspect(pets)
     (bad,), notes = report.pop("bad_files"), " ".join(report.pop("notes"))
     counts = {"train": 3, "held_out": 1, "classes": ["cat", "dog"], "captioned": False, "paired": False}
-    assert report == counts | {"channels": 3, "value_range": [[10, 40], [20, 50], [30, 60]]}
+    assert report == counts | {"channels": 3, "value_range": [[0, 255]] * 3}
     assert "empty.jpg" in bad and "breeds.csv" in notes and "blank" not in notes
     assert all(text in said for text in ("cat (2), dog (1)", "all 96 × 96", "empty.jpg", "dog/test/"))
 
