@@ -70,10 +70,13 @@ def imagined(count: int) -> Iterator[None]:
         "check_compute_capability": lambda least: float(least) <= 9,
         "is_cuda_compute_capability_equal": lambda capability: float(capability) == 9,
     }
+    # XLA would ask one to build that kernel. Under another name it is an opaque call with the same operands.
+    name_of = cudnn.get_custom_call_name
+    answers["get_custom_call_name"] = lambda *args, **kwargs: name_of(*args, **kwargs).replace("__", "planned__", 1)
     with mock.patch.multiple(cudnn, **answers), using("cudnn"), topology.made_of(devices.devices):
         yield
 
 
 def compiled(jitted: jax.stages.Wrapped, *shapes: object) -> jax.stages.Compiled:
     # Triton's products need a device to choose their tiles on, so cuBLAS takes them all.
-    return jitted.lower(*shapes).compile({"xla_gpu_enable_triton_gemm": False})
+    return jitted.lower(*shapes).compile({"xla_gpu_enable_triton_gemm": False, "xla_gpu_mock_custom_calls": True})

@@ -34,7 +34,7 @@ def test_two_hosts_with_fsdp(tmp_path):
     assert result["host_waits_per_step"] == 0 < result["collective_bytes_per_step"]
     train, sample = ((tmp_path / "plan" / f"{name}.hlo").read_text() for name in ("train", "sample"))
     # Forward: the r = t rows, the r < t rows, and the values' tangent. None is repeated for the gradient.
-    kernels = re.findall(r'custom_call_target="__cudnn\$fmha(\w+)"', train)
+    kernels = re.findall(r'custom_call_target="planned__cudnn\$fmha(\w+)"', train)
     assert sorted(kernels) == ["Softmax"] * 3 + ["SoftmaxBackward"] * 2
     assert "__cudnn$fmhaSoftmax" in sample
     gathered = " ".join(line.partition(" all-gather")[0] for line in train.splitlines() if " all-gather" in line)
