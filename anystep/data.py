@@ -17,7 +17,7 @@ from common.data import DataSpec
 from common.errors import UserError, require
 from common.log import log
 from common.storage.files import open_atomically
-from common.storage.workdir import DATA_RECORD, WEIGHTS, Run, has_checkpoint, locate
+from common.storage.workdir import DATA_RECORD, HELD_OUT_COPY, WEIGHTS, Run, has_checkpoint, locate
 from input_pipeline import loader, opening, scales
 from input_pipeline.dataset import Dataset, in_memory
 from input_pipeline.identity import Record
@@ -27,7 +27,7 @@ from input_pipeline.sources.listing import Listing
 from input_pipeline.sources.pairs import DIRECTIONS
 
 ACCEPT = "add --accept_changed_data"
-HELD_OUT_COPY, KEPT_VALUES = "held_out.npz", 2**27
+KEPT_VALUES = 2**27  # in the copy of a held-out split
 
 
 def for_training(
@@ -143,11 +143,7 @@ def _opener(
         settled = opening.settled(data, listing, known)
         return functools.cache(functools.partial(opening.open_dataset, data, listing=settled, known=known))
 
-    if (
-        record
-        and not listing
-        and (anchored := opening.anchored(config.data.source, record.directory)) != config.data.source
-    ):
+    if record and (anchored := opening.anchored(config.data.source, record.directory)) != config.data.source:
         if opening.is_there(anchored):
             return opener(anchored), record.directory
         if not opening.is_there(config.data.source):

@@ -24,6 +24,7 @@ from common.reporting.tables import Row, markdown_table
 from common.sampling.sampler import Sampler
 from common.storage.ownership import Output
 from common.storage.workdir import Run
+from common.training.forecast import in_words
 from common.training.step import Trainer, peak_bytes
 from input_pipeline import opening
 from input_pipeline.buckets import scaled_batch_size
@@ -134,13 +135,7 @@ def _summary(result: Row, steps: int) -> str:
     lines = [
         markdown_table(table),
         f"The run fits in {memory}." if result["fits"] else f"The run does not fit in {memory}. {result['advice']}",
-        f"Its {steps:,} steps take at least {_duration(result['floor_seconds_per_run'])}. That is a floor, and real "
+        f"Its {steps:,} steps take at least {in_words(result['floor_seconds_per_run'])}. That is a floor, and real "
         "runs are slower: it leaves out the host, the data and the time of collectives.",
     ]
     return "\n".join(lines + ([] if result["sample_fits"] else ["So many samples do not fit at once. Lower --count."]))
-
-
-def _duration(seconds: float) -> str:
-    units = ("days", 86_400), ("hours", 3600), ("minutes", 60)
-    name, length = next((unit for unit in units if seconds >= 2 * unit[1]), ("seconds", 1))
-    return f"{seconds / length:.1f} {name}"

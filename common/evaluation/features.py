@@ -70,18 +70,12 @@ class FeatureNetwork:
         for shape, alike in itertools.groupby(images, np.shape):
             limit = f"The features {self.name!r} take at most {self.max_values} values an image, not {shape}."
             require(math.prod(shape) <= self.max_values, f"{limit} Use --features=inception, dinov2 or pyramid.")
-            for chunk in chunks(alike, size):
+            for chunk in itertools.batched(alike, size):
                 padded = np.zeros((size, *shape), chunk[0].dtype)
                 padded[: len(chunk)] = chunk
                 with jax.set_mesh(mesh), jax.default_matmul_precision("highest"):  # the same score on any device
                     outputs = apply(params, put(padded, NamedSharding(mesh, PartitionSpec("data"))))
                 yield {name: np.asarray(output)[: len(chunk)] for name, output in outputs.items()}
-
-
-def chunks[T](items: Iterable[T], size: int) -> Iterator[list[T]]:
-    remaining = iter(items)
-    while chunk := list(itertools.islice(remaining, size)):
-        yield chunk
 
 
 def pixels() -> FeatureNetwork:

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import hashlib
+import itertools
 import zipfile
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -16,7 +17,7 @@ from common.data import Batch, to_float
 from common.devices.hosts import on_all_hosts
 from common.errors import require
 from common.evaluation import metrics
-from common.evaluation.features import FEATURES, chunks
+from common.evaluation.features import FEATURES
 from common.evaluation.image_sets import Arrays, ImageSet, read_npz
 from common.log import log
 from common.storage.cache import cache_dir
@@ -162,7 +163,9 @@ class Scorer:
                 require(self.network.resizing != "none" or len(shapes) == 1, f"{mixed} Resize them, or use inception.")
                 yield from pixels
 
-        for chunk in chunks(self.network.embed(images()), 16):  # updating a covariance is quicker on many rows
+        for chunk in itertools.batched(
+            self.network.embed(images()), 16
+        ):  # updating a covariance is quicker on many rows
             outputs = {name: np.concatenate([part[name] for part in chunk]) for name in chunk[0]}
             require(np.isfinite(outputs["features"]).all(), "The features are not finite. Check the network's weights.")
             for name in outputs.keys() & GAUSSIANS.keys():

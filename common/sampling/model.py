@@ -123,7 +123,7 @@ class Model[P: Pipeline]:
         first, images, weights = 0, None, (self._cast_weights(), self._samplers.frozen)
         for shape, group in itertools.groupby(requests, lambda x: x["source"].shape[:2] if "source" in x else size):
             generate, padded = self._samplers.compiled(sampler, tuple(shape)), 0
-            while chunk := list(itertools.islice(group, self._batch_size(shape))):
+            for chunk in itertools.batched(group, self._batch_size(shape)):
                 batch = {name: _stacked([row[name] for row in chunk]) for name in chunk[0]}
                 # Few sizes are ever compiled, and a short last batch reuses the one before it.
                 padded = padded or self._layout.mesh.size * _power_of_two(len(chunk) / self._layout.mesh.size)
