@@ -92,6 +92,6 @@ pod-check: .venv/pod/installed
 
 # The tests compare our ports with PyTorch's. They use nothing of torch-fidelity that needs torchvision.
 .venv/dev: .venv/base pyproject.toml
-	$(BIN)/pip install -q -e '.[dev]'
+	$(BIN)/pip install -q --no-compile -e '.[dev]'
 	$(BIN)/pip install -q --no-deps torch-fidelity==0.4.0
 	touch $@

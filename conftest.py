@@ -9,7 +9,7 @@ if os.environ["JAX_PLATFORMS"] == "cpu":  # the tests spend far longer compiling
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ["NO_GCE_CHECK"] = "true"  # keeps TFDS off the network
 _cache = tempfile.TemporaryDirectory()
-os.environ["ANYSTEP_CACHE"] = os.environ.get("ANYSTEP_TEST_CACHE", _cache.name)
+os.environ["ANYSTEP_CACHE"] = os.environ.setdefault("ANYSTEP_TEST_CACHE", _cache.name)  # the workers share it
 
 
 @pytest.fixture

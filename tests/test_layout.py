@@ -57,7 +57,7 @@ def test_no_package_is_reached_through_another_modules_imports():
         ("anystep, anystep.cli", "jax"),
         ("tim.losses, tim.samplers, bridge.losses, bridge.samplers", "flax"),
         ("anystep.commands.sample, tim.model, bridge.model", "tensorflow torch transformers"),
-        ("anystep.commands.train", "tensorflow transformers"),  # tensorboardX imports torch where there is one
+        ("anystep.commands.train", "tensorflow torch transformers"),
     ],
 )
 def test_imports_stay_light(modules, absent):

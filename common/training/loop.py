@@ -30,8 +30,8 @@ from common.storage import lock
 from common.storage.files import write_atomically
 from common.storage.workdir import has_checkpoint, write_run
 from common.training.checkpoints import Checkpoints, restore
-from common.training.clu_alone import metric_writers, periodic_actions
 from common.training.forecast import Forecast
+from common.training.light_imports import metric_writers, periodic_actions
 from common.training.step import State, Trainer
 from common.training.tally import Tally
 from common.training.writers import open_writer

@@ -8,13 +8,12 @@ from typing import Any
 
 import jax
 import numpy as np
-import tensorboardX
 from etils import epath
 
 from common.log import log
 from common.storage.files import is_remote, write_atomically
 from common.storage.jsonl import append_line, encoded, read_lines
-from common.training.clu_alone import metric_writers
+from common.training.light_imports import metric_writers, tensorboardX
 
 LINES_EVERY, EVENTS_EVERY = 10, 300  # seconds between uploads to a bucket
 
