@@ -22,7 +22,7 @@ Specs = P | tuple["Specs", ...] | dict[str, P]  # how each argument or result is
 
 AXES = ("data", "fsdp")
 ON_A_CPU = (
-    "With tim_folder or bridge_folder, this takes under an hour on two cores, in a new workdir: "
+    "With tim_folder or bridge_folder, this setting suits two cores, in a new workdir: "
     "--config.network='dit_tiny(heads=2, patch=4, positions=True)' --config.data.image_size=32 "
     "--config.batch_size=32 --config.learning_rate=3e-3 --config.steps=10000"
 )
