@@ -163,9 +163,8 @@ class Scorer:
                 require(self.network.resizing != "none" or len(shapes) == 1, f"{mixed} Resize them, or use inception.")
                 yield from pixels
 
-        for chunk in itertools.batched(
-            self.network.embed(images()), 16
-        ):  # updating a covariance is quicker on many rows
+        # Updating a covariance is quicker on many rows.
+        for chunk in itertools.batched(self.network.embed(images()), 16):
             outputs = {name: np.concatenate([part[name] for part in chunk]) for name in chunk[0]}
             require(np.isfinite(outputs["features"]).all(), "The features are not finite. Check the network's weights.")
             for name in outputs.keys() & GAUSSIANS.keys():
