@@ -26,6 +26,11 @@ from configs import limits
 
 Batch = dict[str, Any]
 
+LUMA = (0.299, 0.587, 0.114)  # ITU-R 601, as in Pillow
+# What a source has of its target, exactly. `luminance`: each of its channels is the LUMA of a three-channel target.
+# `unmasked`: it is the target outside its holes, which are mid-grey in every channel: 128, or for measurements 0 at ±1.
+SHARED = ("", "luminance", "unmasked")
+
 
 @dataclasses.dataclass(frozen=True)
 class DataSpec:
@@ -41,10 +46,13 @@ class DataSpec:
     values: Values = dataclasses.field(default=Values(), repr=False)
     source_values: Values = dataclasses.field(default=Values(), repr=False)
     source_statistics: Rows = dataclasses.field(default=(), repr=False)  # see bridge/likeness.py
+    scale: float = dataclasses.field(default=1.0, repr=False)  # the targets' side over the sources', in their files
+    shared: str = dataclasses.field(default="", repr=False)  # one of SHARED
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "DataSpec":
         like: dict = dataclasses.asdict(cls(1, 1, 1)) | {"class_names": [], "source_statistics": []}
+        stored = stored | {"scale": float(stored["scale"])} if stored.get("scale") in range(limits.SIDE) else stored
         for name in sorted(stored.keys() | like.keys()):
             fits = name in stored and name in like and type(stored[name]) is type(like[name])
             require(fits, f"data.{name} is missing or unknown, or has the wrong type.")
@@ -52,6 +60,8 @@ class DataSpec:
         at_most(limits.SIDE, "the data's size", spec.height, spec.width, spec.channels, spec.source_channels)
         positive = min(spec.height, spec.width, spec.channels, spec.source_channels + 1) > 0
         require(positive and all(isinstance(name, str) for name in spec.class_names), "data has a wrong value.")
+        require(1 / limits.SCALE <= spec.scale <= limits.SCALE, "data.scale is out of range.")
+        require(spec.shared in SHARED, f"data.shared is not one of {SHARED}.")
         statistics = rows_from_json(stored["source_statistics"], 4)
         require(len(statistics) in (0, spec.source_channels), "data.source_statistics has the wrong length.")
         return dataclasses.replace(

@@ -32,6 +32,7 @@ _SHARED = {
     "data.source_value_range": Field((), kinds.RANGES),
     "data.fit": Field("crop", TEXT),  # crop, random_crop, pad, stretch, adm
     "data.flip": Field(False, FLAG),
+    "data.turn": Field(False, FLAG),  # quarter turns of patches; with data.flip, all eight orientations
     "data.buckets": Field((), kinds.SHAPES),  # shapes to train at; batch_size then counts images of image_size
     "data.held_out_share": Field(0.05, SHARE),  # if the data has no held-out split of its own
     "data.condition": Field("auto", one_of("auto", "captions", "labels", "folders", "none")),  # auto: the first found

@@ -12,3 +12,4 @@ WIDTH = 65_536  # channels, or tokens of text
 CHANNELS = 4096
 CLASSES = 2**20
 CAPTION_BYTES = 2**20  # also a line of prompts or metadata
+SCALE = 64  # between the sides of a target and its source

@@ -193,6 +193,8 @@ def with_degradation(dataset: Dataset, data: ConfigDict) -> Dataset:
         require(has_pixels, f"{data.source} has no pixels to make pairs from. Prepare it again, keeping them.")
     source_channels, source_values = made_from(degrade, (spec.height, spec.width, spec.channels), spec.values)
     spec = DataSpec(spec.height, spec.width, spec.channels, (), source_channels, False, spec.values, source_values)
+    shared = {"greyscale": "luminance" * (spec.channels == 3), "masked_centre": "unmasked"}.get(name, "")
+    spec = dataclasses.replace(spec, shared=shared)
     return dataclasses.replace(dataset, spec=spec, degrade=degrade, settings=f"{dataset.settings} {data.degrade}")
 
 

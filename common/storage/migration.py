@@ -27,6 +27,7 @@ _DINOV2 = {"name": "facebook/dinov2-base"}
 _DATA_RULES = {"rules": 1, "condition": "auto", "splits": "auto"}  # see input_pipeline/sources/migration.py
 _PIXEL_FIELDS = {"pixels": "auto", "source_pixels": "auto", "value_range": (), "source_value_range": ()}
 _EIGHT_BITS = {"kind": "eight_bit", "dtype": "uint8", "format": "png", "planar": False, "alpha": False}
+_SHARED = {"greyscale": "luminance", "masked_centre": "unmasked"}  # by data.degrade
 _SOURCES: dict[str, dict[str, Any]] = {
     "tfds": {"name": None, "data_dir": ""},
     "pairs": {"sources": None, "targets": None},
@@ -115,19 +116,21 @@ def run_from_1(stored: dict[str, Any]) -> dict[str, Any]:
     if config.get("pipeline") not in tuple(FIELDS):
         return stored
     added = {"loss_terms": "none"} | ({"autoencoder_precision": "float32"} if config["pipeline"] == "tim" else {})
-    config = _bound(added | config) | {"data": _bound(_DATA_RULES | _PIXEL_FIELDS | config["data"])}
+    config = _bound(added | config) | {"data": _bound(_DATA_RULES | _PIXEL_FIELDS | {"turn": False} | config["data"])}
     if config.get("sampler") == "auto":
         config |= _bound({"sampler": _automatic_sampler(config)})
     if own := sorted(config.keys() - FIELDS[config["pipeline"]].keys() - {"data"}):
         log_once(log.warning, "Leaving out the stored config's own fields, which nothing reads: %s.", own)
     config = {name: x for name, x in config.items() if name not in own}
-    return stored | {"config": config, "data": spec_from_1(stored.get("data")), "plugins": {}}
+    spec = spec_from_1(stored.get("data"), str(config["data"].get("degrade")))
+    return stored | {"config": config, "data": spec, "plugins": {}}
 
 
-def spec_from_1(spec: object) -> object:
+def spec_from_1(spec: object, degrade: str = "none") -> object:
     """Every file was read as an 8-bit picture."""
     values = _EIGHT_BITS | {"ranges": [], "extremes": [], "ids": []}
-    added = {"values": values, "source_values": values, "source_statistics": []}
+    added: dict[str, object] = {"values": values, "source_values": values, "source_statistics": [], "scale": 1.0}
+    added |= {"shared": _SHARED.get(degrade.partition("(")[0].strip(), "")}
     return added | spec if isinstance(spec, dict) else spec
 
 
