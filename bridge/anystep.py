@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 
 from bridge.method import Given, Translator
 from bridge.paths import PATHS, Path
-from common.arrays import Images, Keys, Loop, PerRow, Scalar, normal_rows, per_row, split_rows
+from common.arrays import Images, Keys, Loop, PerRow, Scalar, per_row, split_rows
 from common.choices import Tables, choose, parse
 from common.errors import require
 from common.terms import Loss
@@ -54,12 +54,18 @@ class AnyStep:
 
         def translate(given: Given, noise: Images | None, keys: Keys, steps: int, loop: Loop) -> Images:
             start_keys, step_keys = split_rows(keys, 2)
-            noise = normal_rows(start_keys, given.source.shape[1:]) if noise is None else noise
+            noise = given.normal(start_keys, given.source.shape[1:]) if noise is None else noise
             f = samplers.conditioned(self.transition(given), given.condition)
-            return samplers.sample(sampler, self.method.transport, f, noise, step_keys, steps, loop)
+            return samplers.sample(sampler, self.method.transport, f, noise, step_keys, steps, loop, given.normal)
 
         return Translator(sampler.calls, translate)
 
+    def mean(self, given: Given) -> Images:
+        """E[x₀ | y]: the estimate of x₀ at τ = r = 1, where u says nothing of it. The noise is at its own mean."""
+        return self._estimate(given, jnp.zeros_like(given.source), jnp.ones(len(given.source)))
+
     def denoise(self, given: Given, x: Images, t: PerRow) -> Images:
-        u, tau = to_flow(self.path, x, t, given.source)
+        return self._estimate(given, *to_flow(self.path, x, t, given.source))
+
+    def _estimate(self, given: Given, u: Images, tau: PerRow) -> Images:
         return self.method.transport.data_and_noise(u, self.transition(given)(u, tau, tau, given.condition), tau)[0]

@@ -6,18 +6,22 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
-from common.arrays import Images, Keys, Loop
+from common.arrays import Images, Keys, Loop, Normal, normal_rows
 
 
 class Given(NamedTuple):
     network: Callable[..., tuple[Images, Array | None]]  # (x, t, r, condition) → its output and its features
     condition: object  # holds the clean source, with its own channels
     source: Images  # the path's y, with the target's channels
+    normal: Normal = normal_rows  # draws all of sampling's noise, so that a tile gets its part of the image's
 
 
 class Translator(NamedTuple):
+    """`translate` is run anew for each step of its loop. Between steps, tiles trade the loop's state: [B, H, W, C]s."""
+
     calls: Callable[[int], int]  # the network calls that it makes when asked for so many
     translate: Callable[[Given, Images | None, Keys, int, Loop], Images]  # from this noise, in so many calls
+    calls_per_step: int = 1  # of the loop, at most
 
 
 def like_target[Pixels: (Array, np.ndarray)](source: Pixels, channels: int) -> Pixels:

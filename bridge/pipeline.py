@@ -1,6 +1,7 @@
 """Either kind of bridge, for the trainer."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +9,9 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from bridge.anystep import AnyStep
-from bridge.method import Given, like_target
+from bridge.method import Given, Translator, like_target
 from bridge.sdb import SDB
-from common.arrays import Images, Keys, Loop, Params, PerRow, split_rows
+from common.arrays import Images, Keys, Loop, Params, PerRow, normal_at, split_rows
 from common.choices import Tables, parse
 from common.data import Batch, to_float
 from common.errors import require
@@ -21,7 +22,9 @@ from common.networks.protocol import Condition, Task
 from common.pipeline import Context, Knobs, Loaded, Pipeline, Sampling
 from common.storage.workdir import Run
 from common.terms import Loss
+from configs import limits
 
+MEAN = "mean"  # in a sampler's place: the expected image, in one call
 METHODS: dict[str, type[AnyStep | SDB]] = {"anystep": AnyStep, "sdb": SDB}
 
 
@@ -34,6 +37,8 @@ class BridgePipeline(Pipeline):
         require(data.source_channels, "A bridge needs pairs. Set --config.data.degrade, or give data with sources.")
         self.bridge = METHODS[config.method](config)
         self.period, self.default_sampler = self.bridge.period, self.bridge.default_sampler
+        if config.data.fit == "patches":
+            self.largest_side = limits.SIDE
         task = Task(data.channels + data.source_channels, data.channels, (data.height, data.width))
         task = task._replace(has_interval=config.method == "anystep", dropout=config.dropout)
         task = task._replace(dtype=jnp.dtype(config.precision), remat=config.remat)
@@ -61,13 +66,24 @@ class BridgePipeline(Pipeline):
         return self.bridge.loss(given, to_float(batch["image"]), loss_keys, context.step / self.run.config.steps)
 
     def sampling(self, sampler: str, size: tuple[int, int]) -> Sampling:
-        calls, translate = self.bridge.translator(sampler)
+        """A request with a `corner` is a tile, which takes the noise of that place in its image."""
+        mean = Translator(lambda asked: 1, lambda given, *unused: self.bridge.mean(given))
+        calls, translate, calls_per_step = mean if sampler == MEAN else self.bridge.translator(sampler)
 
         def generate(params: Params, frozen: Loaded, requests: Batch, keys: Keys, knobs: Knobs, loop: Loop) -> Images:
-            return translate(self._given(params, requests["source"]), requests.get("noise"), keys, knobs.steps, loop)
+            given = self._given(params, requests["source"])
+            if "corner" in requests:
+                given = given._replace(normal=partial(normal_at, requests["corner"]))
+            return translate(given, requests.get("noise"), keys, knobs.steps, loop)
 
         x = jax.ShapeDtypeStruct((*size, self.run.data.channels), np.float32)
-        return Sampling(generate, calls, (x, x) if isinstance(self.bridge, SDB) else x)  # SDB also carries its last D
+        state = (x, x) if isinstance(self.bridge, SDB) else x  # SDB also carries its last D
+        return Sampling(generate, calls, state, calls_per_step=calls_per_step)
+
+    def reach(self, calls: int) -> int | None:
+        """The context, in pixels, that so many calls in a row need, from the start or from any step's state."""
+        reach = self.blueprint.abstract.reach
+        return None if reach is None else calls * reach
 
     def flow(self, params: Params, batch: Batch, keys: Keys, frozen: Loaded) -> tuple[object, ...]:
         assert isinstance(self.bridge, AnyStep)

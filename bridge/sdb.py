@@ -49,19 +49,25 @@ class SDB:
         def translate(given: Given, first: Images | None, keys: Keys, calls: int, loop: Loop) -> Images:
             """`first` is the first draw that counts: a diffusion's start, the base noise or the first step's."""
             (base_keys, step_keys), shape = split_rows(keys, 2), given.source.shape[1:]
-            anchor = self._anchor(given.source, normal_rows(base_keys, shape) if first is None else first)
+            anchor = self._anchor(given.source, given.normal(base_keys, shape) if first is None else first)
             replaced = jnp.where(path.at(path.end).gamma > 0, sampler.intervals(calls), -1 if self.base_noise else 0)
 
             def denoise(x: Images, t: Scalar) -> Images:
                 return self.denoise(given._replace(source=anchor), x, jnp.full(len(x), t)).clip(-1, 1)
 
             def noise(i: Array | int) -> Images:
-                drawn = normal_rows(fold_rows(step_keys, i), shape)
+                drawn = given.normal(fold_rows(step_keys, i), shape)
                 return drawn if first is None else jnp.where(i == replaced, first, drawn)
 
             return samplers.sample(sampler, samplers.Bridge(path, denoise, anchor), noise, calls, loop)
 
-        return Translator(sampler.calls, translate)
+        return Translator(sampler.calls, translate, sampler.calls_per_step)
+
+    def mean(self, given: Given) -> Images:
+        """E[x₀ | y]: the denoiser at the path's end, where x says nothing of x₀. All noise is at its own mean."""
+        path = self.denoiser.path
+        t = path.end * (1 - 1e-4 * self.denoiser.predicts_score)  # a score gives no x₀ where α is 0
+        return self.denoise(given, path.at(path.end).mix(0, given.source, 0), jnp.full(len(given.source), t))
 
     def denoise(self, given: Given, x: Images, t: PerRow) -> Images:
         return self.denoiser(lambda x, time: given.network(x, time, time, given.condition)[0], x, t, given.source)

@@ -17,6 +17,7 @@ Scalar = Annotated[Array, "[]"]
 
 Params = dict[str, Array]  # "blocks.0.mlp.out.kernel" → array
 Shapes = dict[str, jax.ShapeDtypeStruct]
+Normal = Callable[[Keys, tuple[int, ...]], Array]  # draws noise as `normal_rows` does
 Matrices = dict[str, tuple[int, int]]  # a parameter → (inputs, outputs); stacked layers hold several such
 
 
@@ -57,6 +58,23 @@ def split_rows(keys: Keys, count: int) -> Array:
 def normal_rows(keys: Keys, shape: tuple[int, ...] = ()) -> Array:
     """Standard normal noise [B, *shape]."""
     return jax.vmap(lambda key: jax.random.normal(key, shape))(keys)
+
+
+def normal_at(corners: Array, keys: Keys, shape: tuple[int, ...]) -> Images:
+    """Windows of `shape` [H, W, C], from `corners` [B, 2], on an endless plane of standard normal noise for each key.
+
+    >>> keys = jax.random.split(jax.random.key(0), 1)
+    >>> large, small = normal_at(jnp.array([[0, 0]]), keys, (4, 4, 3)), normal_at(jnp.array([[1, 2]]), keys, (3, 2, 3))
+    >>> bool((large[:, 1:, 2:] == small).all())
+    True
+    """
+
+    def window(corner: Array, key: Array) -> Array:
+        lines = row_keys(key, corner[0] + jnp.arange(shape[0]))
+        pixels = jax.vmap(row_keys, (0, None))(lines, corner[1] + jnp.arange(shape[1]))
+        return normal_rows(pixels.ravel(), shape[2:]).reshape(shape)
+
+    return jax.vmap(window)(corners, keys)
 
 
 def uniform_rows(keys: Keys, shape: tuple[int, ...] = ()) -> Array:

@@ -54,6 +54,7 @@ class Sampling(NamedTuple):
     calls: Callable[[int], int]  # the network calls that it makes when asked for so many
     state: tuple[jax.ShapeDtypeStruct, ...] | jax.ShapeDtypeStruct  # what the steps carry for one image
     decode: Callable[[Params, Images], Images] | None = None  # the frozen `decoder` and latents → images
+    calls_per_step: int = 1  # at most
 
 
 class Pipeline(abc.ABC):
@@ -63,6 +64,7 @@ class Pipeline(abc.ABC):
     blueprint: Blueprint[Network]
     default_sampler: str  # what `auto` means
     downscale = 1  # from an image's side to the network's
+    largest_side = LARGEST_SIDE
     period = 1  # divides every device's microbatch
     milestones: tuple[int, ...] = ()  # steps where the loss is compiled anew, since a branch would make the host wait
 
@@ -126,9 +128,10 @@ class Pipeline(abc.ABC):
     def chosen_sampling(self, sampler: str | None = None, size: tuple[int, int] | None = None) -> Sampling:
         """By default the config's sampler, at the training size."""
         height, width = size or (self.run.data.height, self.run.data.width)
+        stride, largest = self.stride, self.largest_side
         require(
-            all(0 < side <= LARGEST_SIDE and side % self.stride == 0 for side in (height, width)),
-            f"The size {height}x{width} must have sides that are multiples of {self.stride}, up to {LARGEST_SIDE}.",
+            all(0 < side <= largest and side % stride == 0 for side in (height, width)),
+            f"The size {height}x{width} must have sides that are multiples of {stride}, up to {largest}.",
         )
         sampler = sampler or self.run.config.sampler
         return self.sampling(self.default_sampler if sampler == "auto" else sampler, (height, width))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from common.arrays import Images, Keys, Loop, Scalar, all_steps, fold_rows, normal_rows
+from common.arrays import Images, Keys, Loop, Normal, Scalar, all_steps, fold_rows, normal_rows
 from common.choices import Table
 from common.errors import require
 from tim.derivatives import Transition
@@ -34,11 +34,18 @@ class Sampler(NamedTuple):
 
 
 def sample(
-    sampler: Sampler, transport: Transport, f: Field, noise: Images, keys: Keys, steps: Count, loop: Loop = all_steps
+    sampler: Sampler,
+    transport: Transport,
+    f: Field,
+    noise: Images,
+    keys: Keys,
+    steps: Count,
+    loop: Loop = all_steps,
+    normal: Normal = normal_rows,
 ) -> Images:
     """Data from standard normal `noise` [B, ...] in `steps` calls, at times that are even in shifted unit time.
 
-    It starts from σ_high · noise. `keys` serve the stochastic samplers. Here all the data is at 3:
+    It starts from σ_high · noise. The stochastic samplers draw `normal` from `keys`. Here all the data is at 3:
 
     >>> from tim.transports import on_unit_clock
     >>> ot_fm, keys = on_unit_clock(lambda t: (1 - t, t, -1, 1)), jax.random.split(jax.random.key(0), 2)
@@ -49,7 +56,7 @@ def sample(
 
     def advance(i: Array, x: Array) -> Array:
         t, r = (clock.shifted_time((steps - j) / steps) for j in (i, i + 1))
-        return sampler.step(transport, f, x, t, r, normal_rows(fold_rows(keys, i), x.shape[1:]))
+        return sampler.step(transport, f, x, t, r, normal(fold_rows(keys, i), x.shape[1:]))
 
     x = loop(steps, advance, transport.at(clock.high).sigma * noise)
     return x / transport.at(clock.low).alpha  # EDM's x_t is scaled even at the low end

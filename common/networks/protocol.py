@@ -55,6 +55,7 @@ class Network(nnx.Module):
     """
 
     stride: int = 1  # divides the height and the width of x
+    reach: int | None = None  # how many pixels away an input can change an output; None is any distance
     feature_width: int = 0  # of `with_features`, if it has any
 
     def __call__(self, x: Images, t: PerRow, r: PerRow, condition: Condition) -> Images:

@@ -29,7 +29,7 @@ from configs import limits
 
 LARGEST_BATCH = 256  # for each device
 PIXELS_PER_BATCH = {"cpu": 2**16, "accelerator": 2**21}  # for each device
-CONDITIONS = ("label", "text", "text_mask", "source", "noise")
+CONDITIONS = ("label", "text", "text_mask", "source", "noise", "corner")
 NEEDED_FOR_GUIDANCE = "Guidance needs a model trained with labels or captions, and some condition_dropout."
 
 Size = tuple[int, int]
