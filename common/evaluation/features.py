@@ -24,6 +24,7 @@ from common.pretrained import dinov2 as dinov2_network
 
 MAX_PIXEL_WIDTH = 4096  # the covariance grows with its square, and the Fréchet distance's cost with its cube
 TINY_PIXEL_WIDTH = 1024
+BATCH_VALUES = 2**25  # on a device, so that large photographs go a few at a time
 DETAIL_WEIGHT = 4  # so that blur and noise count about as much as brightness
 
 Apply = Callable[
@@ -66,10 +67,10 @@ class FeatureNetwork:
         (5, 12)
         """
         apply, params, mesh = self._loaded
-        size = self.device_batch * mesh.size
         for shape, alike in itertools.groupby(images, np.shape):
             limit = f"The features {self.name!r} take at most {self.max_values} values an image, not {shape}."
             require(math.prod(shape) <= self.max_values, f"{limit} Use --features=inception, dinov2 or pyramid.")
+            size = max(1, min(self.device_batch, BATCH_VALUES // math.prod(shape))) * mesh.size
             for chunk in itertools.batched(alike, size):
                 padded = np.zeros((size, *shape), chunk[0].dtype)
                 padded[: len(chunk)] = chunk

@@ -1,5 +1,6 @@
 """The metrics, on features [N, D] or images [N, H, W, C], as the ADM suite defines those that it has."""
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -168,12 +169,22 @@ def psnr(mean_squared_error: float) -> float | None:
 
 @jax.jit
 def ssim(x: Images, y: Images) -> PerRow:
-    """Wang et al. 2004, for each pair of images in [−1, 1]. The 11 px Gaussian window shrinks to fit small images.
+    """Wang et al. 2004, for each pair of images in [−1, 1]."""
+    return ssim_map(x, y, ssim_radius(*x.shape[1:3])).mean((1, 2, 3))
 
-    The mean over windows of (2 μ_x μ_y + c₁) (2 σ_xy + c₂) / ((μ_x² + μ_y² + c₁) (σ_x² + σ_y² + c₂)), on pixels
+
+def ssim_radius(height: int, width: int) -> int:
+    """The 11 px Gaussian window shrinks to fit small images."""
+    return min(5, (min(height, width) - 1) // 2)
+
+
+@functools.partial(jax.jit, static_argnames="radius")
+def ssim_map(x: Images, y: Images, radius: int) -> Array:
+    """For each whole window, [N, C, H − 2 radius, W − 2 radius].
+
+    It is (2 μ_x μ_y + c₁) (2 σ_xy + c₂) / ((μ_x² + μ_y² + c₁) (σ_x² + σ_y² + c₂)), on pixels
     scaled to [0, 1], with c₁ = 0.01² and c₂ = 0.03².
     """
-    radius = min(5, (min(x.shape[1:3]) - 1) // 2)
     window = np.exp(-0.5 * (np.linspace(-1, 1, 2 * radius + 1) / 0.3) ** 2)  # σ = 1.5 at radius 5
     down, across = (
         sum(weight * np.eye(size - 2 * radius, size, offset) for offset, weight in enumerate(window / window.sum()))
@@ -185,4 +196,4 @@ def ssim(x: Images, y: Images) -> PerRow:
     cross, power = mean_x * mean_y, mean_x**2 + mean_y**2
     luminance = (2 * cross + 0.01**2) / (power + 0.01**2)
     structure = (2 * (xy - cross) + 0.03**2) / (squares - power + 0.03**2)
-    return (luminance * structure).mean((1, 2, 3))
+    return luminance * structure
