@@ -1,10 +1,11 @@
 """A stored run's data: found where it was, and checked to be what it was."""
 
+import collections
 import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 from etils import epath
@@ -13,14 +14,16 @@ from ml_collections import ConfigDict
 from anystep.binding import DATA_TABLES
 from common.choices import parse
 from common.config import override
-from common.data import DataSpec
+from common.data import Batch, DataSpec
 from common.errors import UserError, require
 from common.log import log
 from common.storage.files import open_atomically
 from common.storage.workdir import DATA_RECORD, HELD_OUT_COPY, WEIGHTS, Run, has_checkpoint, locate
-from input_pipeline import loader, opening, scales
+from input_pipeline import chains, loader, opening, scales
 from input_pipeline.dataset import Dataset, in_memory
 from input_pipeline.identity import Record
+from input_pipeline.images import PATCHES
+from input_pipeline.patches import Patches
 from input_pipeline.sources import arrays
 from input_pipeline.sources.files import some
 from input_pipeline.sources.listing import Listing
@@ -71,7 +74,8 @@ def of_run(run: Run, workdir: epath.PathLike, given: Collection[str], split: str
     if (folder / WEIGHTS).exists():
         _require_named(config.data, given, workdir)
     if config.data.source == arrays.SOURCE and split == "held_out" and (folder / HELD_OUT_COPY).exists():
-        return _kept_held_out(folder / HELD_OUT_COPY, run.data)
+        kept = _kept_whole if config.data.fit == PATCHES else _kept_held_out
+        return kept(folder / HELD_OUT_COPY, run.data)
     run.require_plugins(DATA_TABLES)
     record = Record.read(folder / DATA_RECORD)
     open_split = _opener(config, None if named else record, known=run.data)[0]
@@ -97,9 +101,31 @@ def _keep_held_out(path: epath.Path, held_out: Dataset) -> None:
     spec = held_out.spec
     count = max(1, KEPT_VALUES // (spec.height * spec.width * (spec.channels + spec.source_channels)))
     path.unlink(missing_ok=True)
-    for batch in itertools.islice(loader.ordered_batches(held_out, count, count), 1):
+    batches = _whole_columns(held_out) if held_out.patches else loader.ordered_batches(held_out, count, count)
+    for batch in itertools.islice(batches, 1):
         with open_atomically(path) as file:
             np.savez(file, **batch)
+
+
+def _whole_columns(held_out: Dataset) -> Iterator[Batch]:
+    """One batch, if there are examples. Their sizes differ, so each has keys of its own, as in `image.3`."""
+    assert held_out.patches
+    examples = loader.whole_pairs(held_out, max(1, KEPT_VALUES // held_out.patches.size))
+    if columns := {f"{key}.{row}": x for row, example in enumerate(examples) for key, x in example.items()}:
+        yield columns
+
+
+def _kept_whole(path: epath.Path, spec: DataSpec) -> Dataset:
+    examples = collections.defaultdict[str, Batch](dict)
+    with path.open("rb") as file:
+        for column, x in np.load(file).items():
+            key, _, row = column.partition(".")
+            examples[row][key] = x.item() if x.dtype.kind == "U" else x
+    rows = list(examples.values())
+    names, area = [row.pop("name") for row in rows], np.median([row["image"][..., 0].size for row in rows])
+    patches = Patches(spec, names, rows.__getitem__, area / (spec.height * spec.width), rows[0]["image"].nbytes, True)
+    images = [row["image"] for row in rows]
+    return Dataset(spec, names, patches.fetch, "memory", lambda: images, lambda row: [], scales=False, patches=patches)
 
 
 def _kept_held_out(path: epath.Path, spec: DataSpec) -> Dataset:
@@ -115,6 +141,11 @@ def _require_named(data: ConfigDict, given: Collection[str], export: epath.PathL
         "data.source" in given or built_in,
         f"{export} is an export, so the data that it names ({data.source or 'none'}) is not read on its word. "
         "Name it with --config.data.source=PATH; to translate other images, give --sources.",
+    )
+    require(
+        "data.degrade" in given or "masked" not in chains.names(data.degrade),
+        f"{export} is an export, so the masks that it names are not read on its word. "
+        "Name them with --config.data.degrade=\"masked('PATH')\"; to translate other images, give --sources.",
     )
     if data.layout and "data.layout" not in given and not built_in:
         _, args, kwargs = parse(data.layout, "data.layout")
@@ -139,7 +170,8 @@ def _opener(
     """A relative source starts where training did or, if it is no longer there, here. Also returns which."""
 
     def opener(source: str) -> Callable[[str], Dataset]:
-        data = override(config, {"data.source": source}).data
+        degrade = opening.anchored_masks(config.data.degrade, record.directory) if record else config.data.degrade
+        data = override(config, {"data.source": source, "data.degrade": degrade}).data
         settled = opening.settled(data, listing, known)
         return functools.cache(functools.partial(opening.open_dataset, data, listing=settled, known=known))
 

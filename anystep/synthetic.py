@@ -1,5 +1,6 @@
 """A run and its batches without reading its data, for `benchmark` and `plan`."""
 
+import math
 from typing import Any
 
 import jax
@@ -7,12 +8,13 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from common.arrays import Shapes
+from common.choices import parse_sum
 from common.config import sides
 from common.data import DataSpec
 from common.pipeline import Frozen, Pipeline
 from common.sampling.model import CONDITIONS
 from common.storage.workdir import Run
-from input_pipeline import opening
+from input_pipeline import chains, opening
 
 
 def assumed_run(config: ConfigDict) -> Run:
@@ -21,9 +23,14 @@ def assumed_run(config: ConfigDict) -> Run:
         return Run(config, opening.open_dataset(config.data).spec)
     size, channels = sides(config.data.image_size), config.data.channels or 3
     if config.pipeline == "bridge":
-        return Run(config, DataSpec(*size, channels, source_channels=channels))
+        return Run(config, DataSpec(*size, channels, source_channels=channels, scale=_scale(config.data.degrade)))
     captioned = bool(config.data.buckets)  # of the shipped configs, those for text have buckets
     return Run(config, DataSpec(*size, channels, () if captioned else tuple(map(str, range(1000))), 0, captioned))
+
+
+def _scale(degrade: str) -> float:
+    shrinking = (str(choice) for choice in parse_sum(degrade, "data.degrade") if choice.name == "downsample")
+    return float(math.prod(link.scale for text in shrinking for link in chains.links(text)))
 
 
 def batch_shapes(data: DataSpec, pipeline: Pipeline, count: int, size: tuple[int, int] | None = None) -> Shapes:

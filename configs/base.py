@@ -23,16 +23,16 @@ _SHARED = {
     # The data
     "data.source": Field("", TEXT),  # a path, or a choice such as digits, tfds('imagenet2012') or pairs(FROM, TO)
     "data.layout": Field("", kinds.OPTIONAL_TEXT),  # how to read a path given as the source: side_by_side('PATH')
-    "data.degrade": Field("none", TEXT),  # makes a bridge's sources: outlines, greyscale, blur, masked_centre
+    "data.degrade": Field("none", TEXT),  # makes a bridge's sources: outlines, or downsample(2) + noise(10)
     "data.image_size": Field(0, kinds.SIZE, limits.SIDE),  # 0 is a built-in source's own
     "data.channels": Field(0, COUNT, limits.CHANNELS),  # 0 asks the data; 4 keeps a picture's alpha
     "data.pixels": Field("auto", PIXELS),  # ids are never blended; eight_bit cuts deeper pictures to 8 bits
     "data.source_pixels": Field("auto", PIXELS),
     "data.value_range": Field((), kinds.RANGES),  # in the files' units; () asks the training data
     "data.source_value_range": Field((), kinds.RANGES),
-    "data.fit": Field("crop", TEXT),  # crop, random_crop, pad, stretch, adm
+    "data.fit": Field("crop", TEXT),  # crop, random_crop, pad, stretch, adm; patches crops without resizing
     "data.flip": Field(False, FLAG),
-    "data.turn": Field(False, FLAG),  # quarter turns of patches; with data.flip, all eight orientations
+    "data.turn": Field(False, FLAG),  # quarter turns; with data.flip, all eight orientations
     "data.buckets": Field((), kinds.SHAPES),  # shapes to train at; batch_size then counts images of image_size
     "data.held_out_share": Field(0.05, SHARE),  # if the data has no held-out split of its own
     "data.condition": Field("auto", one_of("auto", "captions", "labels", "folders", "none")),  # auto: the first found

@@ -115,7 +115,7 @@ def reporter() -> Callable[[Faults], None]:
     return report
 
 
-def _candidates(members: np.ndarray, seed: Sequence[int]) -> Iterator[np.ndarray]:
+def candidates(members: np.ndarray, seed: Sequence[int]) -> Iterator[np.ndarray]:
     """Random ones, and in the end every one, so that a single good file is still found."""
     draws = np.random.default_rng(seed).integers(len(members), size=RANDOM_TRIES)
     yield from members[draws, None]
@@ -142,7 +142,7 @@ def fetch_with_stand_ins(
         if row not in bad:
             examples.append(next(good))
             continue
-        for candidate in _candidates(members, seed_of(number)):
+        for candidate in candidates(members, seed_of(number)):
             stand_in, also_bad = dataset.fetch(candidate, shape, place[None])
             if not also_bad:
                 break

@@ -4,13 +4,16 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from common.data import Batch, DataSpec
-from input_pipeline.degradations import Degradation
+from input_pipeline.chains import Chain, Seeds
 from input_pipeline.images import Shape
+
+if TYPE_CHECKING:
+    from input_pipeline.patches import Patches
 
 FLIPPED = "flipped_"  # starts the keys of a mirror image's latents, which are not the latents mirrored
 PIXELS = ("image", "source")
@@ -30,7 +33,7 @@ class Dataset:
     buckets: dict[Shape, np.ndarray] | None = None  # the indices of each shape
     flip: bool = False
     workers: int = -1  # processes that read; -1 chooses
-    degrade: Degradation | None = None
+    degrade: Chain | None = None  # for patches, the links that `fetch` leaves to be run
     settings: str = ""  # the preprocessing
     encoders: dict[str, str] = dataclasses.field(default_factory=dict)
     constants: dict[str, Batch] = dataclasses.field(default_factory=dict)  # what the encoders make of no example
@@ -39,6 +42,8 @@ class Dataset:
     read_through: bool = True  # or else more bad files may come up
     scales: bool = True  # whether `finish` brings measurements from their units to ±1
     notes: tuple[str, ...] = ()  # on how the source was read, for its summary
+    turn: bool = False
+    patches: "Patches | None" = None  # with data.fit=patches
 
     def __len__(self) -> int:
         return len(self.names)
@@ -58,14 +63,28 @@ class Dataset:
     def indices_by_shape(self) -> dict[Shape, np.ndarray]:
         return self.buckets or {(self.spec.height, self.spec.width): np.arange(len(self))}
 
-    def finish(self, batch: Batch, flips: np.ndarray | None = None) -> Batch:
-        """Mirrors the rows `flips` of a fetched batch, in place, scales it, and then makes its sources."""
-        if flips is not None:
-            for key in batch.keys() & PIXELS:
-                batch[key][flips] = batch[key][flips, :, ::-1]
+    def finish(self, batch: Batch, seeds: Seeds = ()) -> Batch:
+        """Scales a fetched batch, and makes its sources, each from its seed."""
         if self.scales:
             batch = batch | {key: x.for_batch(batch[key]) for key, (_, x) in self.spec.sides.items() if key in batch}
-        return {"image": batch["image"], "source": self.degrade(batch["image"])} if self.degrade else batch
+        if not self.degrade:
+            return batch
+        image = batch["image"]
+        begun = batch["source" if "source" in batch else "image"]
+        return {"image": image, "source": self.degrade.enlarged(begun, image.shape[1:3], seeds)}
+
+
+def orient(batch: Batch, flips: np.ndarray, turns: np.ndarray) -> None:
+    """Mirrors the rows `flips` and then gives each its quarter `turns`, in place."""
+    kinds = 2 * turns + flips
+    for kind in set(kinds.tolist()) - {0}:
+        rows = np.flatnonzero(kinds == kind)
+        for key in batch.keys() & PIXELS:
+            view = np.rot90(batch[key][rows][:, :, :: -1 if kind % 2 else 1], kind // 2, (1, 2))
+            turned = np.empty(view.shape, view.dtype)
+            for channel in range(view.shape[-1]):  # five times as fast as all channels together
+                turned[..., channel] = view[..., channel]
+            batch[key][rows] = turned
 
 
 def stack(examples: Sequence[dict[str, Any]]) -> Batch:

@@ -4,20 +4,22 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from etils import epath
 from tqdm import tqdm
 
 from common.data import Batch, DataSpec
-from input_pipeline import buckets, images, reading
+from common.values import as_type
+from input_pipeline import buckets, images, reading, relations
 from input_pipeline.dataset import Dataset, digests_of, in_memory, stack, take
 from input_pipeline.images import CENTRE, BadFile, Fit, ImageFile, Shape, TooLarge
+from input_pipeline.patches import Patches
 from input_pipeline.sources.captions import read_caption
-from input_pipeline.sources.listing import Listing, Split
+from input_pipeline.sources.listing import Listing, Split, spaced
 
 CHECK_UP_TO = 2000  # examples; a larger split would delay every start, so its bad files are skipped as they come
 KEEP_UP_TO = 2**30  # bytes of pixels
@@ -32,6 +34,25 @@ def _load(listing: Listing, spec: DataSpec, fit: Fit, index: int, shape: Shape, 
         if images.shape_of(pixels) != size:  # at its target's size, a source gets the very same crop
             pixels = images.fitted(pixels, values, images.stretch, size)
         example[key] = images.to_array(images.fitted(pixels, values, fit, shape, place))
+    return _with_conditions(example)
+
+
+def _load_whole(listing: Listing, spec: DataSpec, index: int) -> dict[str, Any]:
+    example = _stored(listing, index)
+    for key, (channels, values) in spec.sides.items():
+        pixels = images.to_array(reading.decode(example[key], channels, values))
+        example[key] = values.for_batch(as_type(pixels, values.dtype))
+    if spec.source_channels:
+        name = listing.files[index] if listing.files else f"Example {listing.names[index]}"
+        example["image"], example["source"] = relations.aligned(example, spec, name)
+    return _with_conditions(example)
+
+
+def _stored(listing: Listing, index: int) -> dict[str, Any]:
+    return listing.example(index) | {key: column[index] for key, column in (listing.arrays or {}).items()}
+
+
+def _with_conditions(example: dict[str, Any]) -> dict[str, Any]:
     if "label" in example:
         example["label"] = np.int32(example["label"])
     if isinstance(example.get("caption"), os.PathLike):
@@ -74,6 +95,10 @@ def _file_stamps(listing: Listing, indices: np.ndarray) -> Iterator[Any]:
                 yield value
 
 
+def _content(listing: Listing, indices: np.ndarray) -> Callable[[], Iterable[Any]]:
+    return lambda: [listing.version] if listing.version else _file_stamps(listing, indices)
+
+
 def _digester(listing: Listing, split: Split) -> Callable[[int], list[str]]:
     indices = np.array(list(split.values()), int)
 
@@ -87,8 +112,7 @@ def _digester(listing: Listing, split: Split) -> Callable[[int], list[str]]:
         return value.tobytes() if isinstance(value, np.ndarray) else str(value).encode(errors="surrogatepass")
 
     def digests(row: int) -> list[str]:
-        arrays = {key: column[indices[row]] for key, column in (listing.arrays or {}).items()}
-        return digests_of({key: stored(value) for key, value in (listing.example(indices[row]) | arrays).items()})
+        return digests_of({key: stored(value) for key, value in _stored(listing, indices[row]).items()})
 
     return digests
 
@@ -134,13 +158,35 @@ def decode_split(
                 bad[int(row)] = str(error)
         return stack(good), bad
 
-    def content() -> Any:
-        return [listing.version] if listing.version else _file_stamps(listing, indices)
-
-    dataset = Dataset(spec, list(split), fetch, "files", content, _digester(listing, split))
+    dataset = Dataset(spec, list(split), fetch, "files", _content(listing, indices), _digester(listing, split))
     dataset = dataclasses.replace(dataset, bad_files=left_out, read_through=read_through)
     buckets = _sort_into_buckets(listing, split, shapes, spec) if shapes else None
     return dataclasses.replace(dataset, buckets=buckets)
+
+
+def decode_for_patches(listing: Listing, split: Split, spec: DataSpec, degraded: bool) -> Dataset:
+    """A split that fits in memory is decoded now. Of any other, only headers are read."""
+    load, eight_bit = functools.partial(_load_whole, listing, spec), spec.values.kind == "eight_bit"
+    measured = spaced(split, CHECK_UP_TO)
+    shapes, left_out = _survey(
+        measured, lambda index: reading.header_shape(_stored(listing, index)["image"], spec.channels, eight_bit)
+    )
+    areas = np.prod(list(shapes.values()) or [(spec.height, spec.width)], 1)
+    pixel_bytes = sum(channels * (1 if x.is_bytes else 4) for channels, x in spec.sides.values()) * (1 + degraded)
+    sizes = np.maximum(areas * max(1, spec.scale**-2), spec.height * spec.width) * pixel_bytes
+    read_through = len(split) <= CHECK_UP_TO or bool(listing.arrays)
+    if kept := bool(read_through and sizes.mean() * len(split) <= KEEP_UP_TO):
+        examples, left_out = _survey(split, load)
+    left_out = left_out if read_through else {}
+    split = {name: index for name, index in split.items() if name not in left_out}
+    names, indices = list(split), np.array(list(split.values()), int)
+    whole = list(examples.values()).__getitem__ if kept else lambda row: load(indices[row])
+    patches = Patches(spec, names, whole, np.median(areas) / (spec.height * spec.width), int(sizes.mean()), kept)
+    content = listing.arrays.values if listing.arrays else _content(listing, indices)
+    storage: Literal["memory", "files"] = "memory" if kept else "files"
+    dataset = Dataset(spec, names, patches.fetch, storage, content, _digester(listing, split), patches=patches)
+    notes = patches.notes([name for name, (h, w) in shapes.items() if h < spec.height or w < spec.width], len(shapes))
+    return dataclasses.replace(dataset, bad_files=left_out, read_through=read_through, scales=False, notes=notes)
 
 
 def _sort_into_buckets(

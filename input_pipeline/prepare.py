@@ -24,7 +24,7 @@ from common.storage.ownership import Output
 from common.values import Values
 from input_pipeline import loader, opening, shards, summary
 from input_pipeline.dataset import FLIPPED, Dataset, unstack
-from input_pipeline.images import Shape
+from input_pipeline.images import PATCHES, Shape
 from input_pipeline.sources.files import expand
 from input_pipeline.sources.listing import Listing
 
@@ -121,6 +121,11 @@ def _report(out: epath.Path, plans: Mapping[str, Iterable[str]]) -> dict[str, An
     }
 
 
+def require_preparable(data: ConfigDict) -> None:
+    fix = "Train on the images as they are, or to store each one resized, add --config.data.fit=crop."
+    require(data.fit != PATCHES, f"Patches are cut afresh at every step, so there is nothing to prepare. {fix}")
+
+
 def prepare(
     data: ConfigDict,
     out: epath.PathLike,
@@ -138,6 +143,7 @@ def prepare(
     Many hosts take turns at the shards.
     """
     out, is_first_host = expand(out), jax.process_index() == 0
+    require_preparable(data)
     listing = opening.settled(data, listing)
     datasets = {split: opening.open_originals(data, split, check=False, listing=listing) for split in opening.SPLITS}
     train = datasets["train"]

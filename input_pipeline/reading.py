@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import struct
 from collections.abc import Iterator
 from typing import IO
 
@@ -118,6 +119,16 @@ def upright_shape(file: ImageFile | np.ndarray, channels: int = 0, eight_bit: bo
     with _opened(file, channels, eight_bit) as opened:
         height, width = opened.shape()
         return height, width if file.half is None else width // 2
+
+
+def header_shape(file: ImageFile | np.ndarray, channels: int = 0, eight_bit: bool = False) -> Shape:
+    """The same, but a PNG's may be on its side: Pillow decodes all of one to look for its orientation."""
+    if isinstance(file, ImageFile):
+        with contextlib.suppress(OSError, struct.error), _stream(file) as stream:
+            start, width, height = struct.unpack(">4s12xII", stream.read(24))
+            if start == b"\x89PNG" and width and height:
+                return height, width if file.half is None else width // 2
+    return upright_shape(file, channels, eight_bit)
 
 
 def as_stored(image: ImageFile | np.ndarray, channels: int) -> np.ndarray:

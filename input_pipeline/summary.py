@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -11,13 +12,18 @@ from tqdm import tqdm
 from common.devices.parallel import describe_devices
 from common.log import log
 from input_pipeline import loader, reading
-from input_pipeline.dataset import PIXELS, Dataset
+from input_pipeline.dataset import PIXELS, Dataset, stack
 from input_pipeline.images import BadFile, Shape
 from input_pipeline.sources.files import some
 from input_pipeline.sources.listing import Listing
 
-GLANCED_AT = 64  # examples, before a run
+GLANCED_AT, GLANCED_AT_WHOLE = 64, 10  # examples, before a run
 MOST_BLANK = 0.1  # of them; a few empty tiles or masks are usual
+_SHARED = {
+    "": "",
+    "luminance": ", which are their targets' luminance",
+    "unmasked": ", which are their targets with holes",
+}
 _BLANK_CAUSES = (
     "Transparency becomes white, so a white figure on it is lost, unless --config.data.channels=4 keeps it. "
     "`inspect --out=x.png` shows them."
@@ -37,8 +43,12 @@ class Census:
 def take_census(dataset: Dataset, count: int | None = None) -> Census:
     """Of every example, or of `count` evenly spaced ones."""
     census, rows = Census(bad_files=list(dataset.bad_files.values())), loader.evenly_spaced(dataset, count)
+    if dataset.patches:  # whole, since a patch of sky is rightly blank
+        batches: Iterable[Any] = ((stack([x]) if x else {}, bad) for x, bad in loader.read_whole(dataset, rows))
+    else:
+        batches = loader.read_chunks(dataset, loader.chunk(dataset, rows, lambda shape: 64))
     with tqdm(None, "Reading", len(rows), leave=False, unit="image", delay=2) as bar:
-        for batch, bad in loader.read_chunks(dataset, loader.chunk(dataset, rows, lambda shape: 64)):
+        for batch, bad in batches:
             names = batch.get("name", [])
             census.count += len(names)
             census.bad_files += bad.values()
@@ -83,7 +93,8 @@ def describe_conditions(dataset: Dataset) -> str:
     spec = dataset.spec
     if spec.source_channels:
         origin = "that data.degrade makes" if dataset.degrade else "of their own"
-        return f"with {spec.source_channels}-channel sources {origin}"
+        scale = f", at a scale of ×{spec.scale:g}" * (spec.scale != 1)
+        return f"with {spec.source_channels}-channel sources {origin}{scale}{_SHARED[spec.shared]}"
     if spec.class_names:
         return f"in {len(spec.class_names):,} class{'es' * (len(spec.class_names) > 1)} ({some(spec.class_names)})"
     return "with captions" if spec.captioned else "with no classes or captions"
@@ -94,7 +105,9 @@ def describe_size(dataset: Dataset) -> str:
     size = f"{len(dataset.buckets)} shapes" if dataset.buckets else f"{spec.height} × {spec.width}"
     ranges = np.array(spec.values.ranges)
     units = f" of {spec.values.dtype} from {ranges.min():g} to {ranges.max():g}" if ranges.size else ""
-    return f"{size} with {spec.channels} channel{'s' * (spec.channels > 1)}{units}"
+    return (
+        f"{'patches of ' * bool(dataset.patches)}{size} with {spec.channels} channel{'s' * (spec.channels > 1)}{units}"
+    )
 
 
 def announce(source: str, train: Dataset, held_out: Dataset) -> None:
@@ -103,6 +116,6 @@ def announce(source: str, train: Dataset, held_out: Dataset) -> None:
     log.info("%s: %s, read as %s, %s.", source, counts, describe_size(train), describe_conditions(train))
     if train.notes:
         log.info("%s", " ".join(train.notes))
-    for warning in blank_warnings(take_census(train, GLANCED_AT), MOST_BLANK):
+    for warning in blank_warnings(take_census(train, GLANCED_AT_WHOLE if train.patches else GLANCED_AT), MOST_BLANK):
         log.warning("%s", warning)
     log.info("Running on %s.", describe_devices())

@@ -61,7 +61,11 @@ def _reported(train: Dataset, trained: Census, held: Census) -> dict[str, object
         "bad_files": trained.bad_files + held.bad_files,
         "notes": [*train.notes, *summary.blank_warnings(trained)],
     }
-    sources = {"source_channels": train.spec.source_channels, "source_value_range": ranges.get("source")}
+    sources: dict[str, object] = {
+        "source_channels": train.spec.source_channels,
+        "source_value_range": ranges.get("source"),
+    }
+    sources |= {"scale": train.spec.scale, "shared": train.spec.shared}
     return report | sources if train.spec.source_channels else report
 
 
@@ -88,7 +92,7 @@ def _described(train: Dataset, listing: Listing | None, trained: Census, held: C
 
 def _sheet(train: Dataset, config: ConfigDict) -> np.ndarray:
     """The start of training, with its crops, flips and stand-ins."""
-    examples, count = list[Batch](), min(SHOWN, len(train))
+    examples, count = list[Batch](), SHOWN if train.patches else min(SHOWN, len(train))
     with contextlib.closing(loader.train_batches(train, batch_size=config.batch_size, seed=config.seed)) as batches:
         while len(examples) < count:
             examples += unstack(next(batches))

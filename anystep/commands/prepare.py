@@ -12,6 +12,7 @@ from input_pipeline import opening, prepare
 
 
 def run(config: ConfigDict, out: str) -> None:
+    prepare.require_preparable(config.data)
     listing = opening.settled(config.data)
     spec = opening.open_originals(config.data, "train", check=False, listing=listing).spec
     run = binding.bound_run(Run(config, spec))

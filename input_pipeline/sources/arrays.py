@@ -11,6 +11,7 @@ from common.log import log
 from common.values import DTYPES
 from configs import limits
 from input_pipeline.dataset import PIXELS
+from input_pipeline.images import PATCHES
 from input_pipeline.measurements import native
 from input_pipeline.sources.listing import Listing
 
@@ -82,10 +83,10 @@ def listed(data: Data, class_names: Sequence[str] = (), channels: int = 0) -> Li
     )
 
 
-def fields_for(listing: Listing) -> dict[str, object]:
+def fields_for(listing: Listing, fit: str = "crop") -> dict[str, object]:
     """What the data settles, in place of a config's values for other data."""
     fields: dict[str, object] = {"data.source": SOURCE, "data.layout": "", "data.channels": 0, "data.workers": 0}
-    fields |= {"data.image_size": listing.shape} if listing.shape else {}
+    fields |= {"data.image_size": listing.shape} if listing.shape and fit != PATCHES else {}
     return fields | ({"data.degrade": "auto"} if listing.paired else {})
 
 

@@ -1,6 +1,7 @@
-"""Data sets known by name: scikit-learn's digits, Fashion-MNIST, and whatever TFDS has prepared."""
+"""Data sets known by name: scikit-learn's digits, three photographs, Fashion-MNIST, and whatever TFDS has prepared."""
 
 import gzip
+import importlib.metadata
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,18 @@ def digits() -> Listing:
     data = load_digits()
     images = (data.images * 255 / 16).round().astype(np.uint8)
     return _in_memory([f"{index:05d}" for index in range(len(images))], images, data.target, tuple("0123456789"))
+
+
+def photographs() -> Listing:
+    """Those that scikit-learn and Matplotlib ship. docs/data.md has their credits."""
+    sklearn, matplotlib = map(importlib.metadata.distribution, ("scikit-learn", "matplotlib"))  # importing is slow
+    found = {
+        "test/grace_hopper": matplotlib.locate_file("matplotlib/mpl-data/sample_data/grace_hopper.jpg"),
+        "train/china": sklearn.locate_file("sklearn/datasets/images/china.jpg"),
+        "train/flower": sklearn.locate_file("sklearn/datasets/images/flower.jpg"),
+    }
+    files = list(map(str, found.values()))
+    return Listing(list(found), lambda index: {"image": ImageFile(files[index])}, files=files, version="photographs")
 
 
 def _read_idx(path: epath.Path, header_bytes: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """What a source of data holds, before anything is decoded."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,11 @@ from input_pipeline.images import Shape
 from input_pipeline.survey import Found
 
 Split = dict[str, int]  # an example's name within its split → its index in the listing
+
+
+def spaced(split: Split, count: int) -> Split:
+    """At most so many, from all over it."""
+    return dict(itertools.islice(split.items(), 0, None, max(1, -(-len(split) // max(1, count)))))
 
 
 class Parts(NamedTuple):
@@ -35,6 +41,7 @@ class Listing:
     parts: Parts | None = None  # the splits that the data itself has, if the names do not tell them
     is_settled: bool = False  # `parts` has the held-out share too
     found: Mapping[str, Found] | None = None  # for `image` and `source`, once the training split is surveyed
+    relation: tuple[float, str] = (1.0, "")  # the `scale` and `shared` of its own pairs, from the same survey
     notes: tuple[str, ...] = ()  # for the user: what was left out, and what was taken for granted
 
     def noting(self, *notes: str) -> "Listing":
