@@ -27,7 +27,7 @@ def for_run(run: Run, dataset: Dataset | None, count: int, repeats: int = 1) -> 
     """`count` requests. A bridge gets `repeats` for each source, or more if its sources are few."""
     requests: list[Batch] = [{"label": np.int32(label)} for label in range(len(run.data.class_names))] or [{}]
     if dataset and run.data.source_channels:
-        repeats = max(repeats, -(-count // len(dataset)))
+        repeats = repeats if dataset.patches else max(repeats, -(-count // len(dataset)))
         return itertools.islice(from_pairs(dataset, repeats, -(-count // repeats)), count)
     if dataset and run.data.captioned:
         requests = [{key: example[key] for key in TEXT_KEYS if key in example} for example in examples(dataset, count)]
