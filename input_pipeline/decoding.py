@@ -17,7 +17,7 @@ from common.values import as_type
 from input_pipeline import buckets, images, reading, relations
 from input_pipeline.dataset import Dataset, digests_of, in_memory, stack, take
 from input_pipeline.images import CENTRE, BadFile, Fit, ImageFile, Shape, TooLarge
-from input_pipeline.patches import Patches
+from input_pipeline.patches import Patches, pixel_bytes
 from input_pipeline.sources.captions import read_caption
 from input_pipeline.sources.listing import Listing, Split, spaced
 
@@ -139,8 +139,8 @@ def decode_split(
     load = functools.partial(_load, listing, spec, fit)
     left_out: dict[str, str] = {}
     if read_through := check and len(split) <= CHECK_UP_TO:
-        pixel_bytes = sum(channels * np.dtype(values.dtype).itemsize for channels, values in spec.sides.values())
-        size = len(split) * spec.height * spec.width * pixel_bytes
+        depth = sum(channels * np.dtype(values.dtype).itemsize for channels, values in spec.sides.values())
+        size = len(split) * spec.height * spec.width * depth
         keep = size <= KEEP_UP_TO and not shapes and fit is not images.random_crop
         examples, left_out = _survey(split, lambda index: load(index, (spec.height, spec.width) if keep else (1, 1)))
         split = {name: split[name] for name in examples}
@@ -172,8 +172,7 @@ def decode_for_patches(listing: Listing, split: Split, spec: DataSpec, degraded:
         measured, lambda index: reading.header_shape(_stored(listing, index)["image"], spec.channels, eight_bit)
     )
     areas = np.prod(list(shapes.values()) or [(spec.height, spec.width)], 1)
-    pixel_bytes = sum(channels * (1 if x.is_bytes else 4) for channels, x in spec.sides.values()) * (1 + degraded)
-    sizes = np.maximum(areas * max(1, spec.scale**-2), spec.height * spec.width) * pixel_bytes
+    sizes = np.maximum(areas * max(1, spec.scale**-2), spec.height * spec.width) * pixel_bytes(spec) * (1 + degraded)
     read_through = len(split) <= CHECK_UP_TO or bool(listing.arrays)
     if kept := bool(read_through and sizes.mean() * len(split) <= KEEP_UP_TO):
         examples, left_out = _survey(split, load)

@@ -11,12 +11,10 @@ degradation is given those of these arguments that it names:
 import dataclasses
 import functools
 import inspect
-import io
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from common.choices import Table
 from common.data import LUMA
@@ -157,13 +155,14 @@ def _add_noise(images: np.ndarray, sigma: tuple[float, float], rngs: Generators,
 
 
 def _compress(images: np.ndarray, quality: tuple[float, float], rngs: Generators) -> np.ndarray:
+    from imagecodecs import jpeg8_decode, jpeg8_encode  # Pillow's pixels, in a third of its time on a patch
+
     fits = images.dtype == np.uint8 and images.shape[-1] in (1, 3)
     require(fits, "jpeg holds only 8-bit grey or colour pictures. Choose another data.degrade for this data.")
     compressed = np.empty_like(images)
     for image, row, rng in zip(images, compressed, rngs, strict=True):
-        file, drawn = io.BytesIO(), int(rng.integers(int(quality[0]), int(quality[1]), endpoint=True))
-        Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image).save(file, "JPEG", quality=drawn)
-        row[:] = np.atleast_3d(np.asarray(Image.open(file, formats=["JPEG"])))
+        drawn = int(rng.integers(int(quality[0]), int(quality[1]), endpoint=True))
+        row[:] = np.atleast_3d(jpeg8_decode(jpeg8_encode(np.ascontiguousarray(image), drawn)))
     return compressed
 
 
@@ -218,7 +217,7 @@ def noise(sigma: Span = 25) -> Degradation:
 
 
 def jpeg(quality: Span = 10) -> Degradation:
-    """Saved by Pillow, and read again."""
+    """Saved as libjpeg does by default, with colour at half the resolution, and read again."""
     return Link(functools.partial(_compress, quality=_ends(quality, "quality", 1, 100, "(10, 40)")))
 
 

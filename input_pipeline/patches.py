@@ -35,7 +35,7 @@ class Patches:
 
     def whole(self, row: int, seed: Sequence[int]) -> Example:
         """With a target of exactly `scale` times its source."""
-        example = self._begun(row)
+        example = self._begun(self._loaded(row))
         if self.each:
             example["source"] = self.each(example["source" if "source" in example else "image"][None], [seed])[0]
         if "source" in example:
@@ -44,20 +44,23 @@ class Patches:
         return example
 
     def ready(self, row: int) -> Example:
-        """To be cut. It is a patch at least, and its source has its size, unless links are left to act at a smaller."""
-        if example := self._ready.get(row):
-            return example
-        example, spec = self._begun(row), self.spec
-        shape = example["image"].shape[:2]
-        if "source" in example and not (self.each and self.each.stages):
-            example["source"] = resized(example["source"][None], shape, spec.source_values)[0]
-        if shape[0] < spec.height or shape[1] < spec.width:
-            for key, ratio in _ratios(example).items():
-                missing = max(0, spec.height - shape[0]) // ratio, max(0, spec.width - shape[1]) // ratio
-                example[key] = np.pad(example[key], ((0, missing[0]), (0, missing[1]), (0, 0)), "symmetric")
-        if self.kept:
-            self._ready[row] = example
+        """To be cut. It is a patch at least, and its source has its size unless links are left for each patch."""
+        if not (example := self._ready.get(row)):
+            example = self._filled(self._begun(self._loaded(row)))
+            if self.kept:
+                self._ready[row] = example
         return example
+
+    def part(self, row: int, size: int, place: Sequence[float]) -> Example:
+        """The same, but only as much as `size` bytes hold."""
+        example = self._loaded(row)
+        (height, width), spec, step = example["image"].shape[:2], self.spec, period(self.spec.scale)
+        area = size / pixel_bytes(spec)
+        down = min(height, max(spec.height + step, int(max(math.sqrt(area), area / width))) // step * step)
+        across = min(width, max(spec.width + step, int(area / down)) // step * step)
+        if self.once:  # which then has less to do
+            return self._filled(self._begun(_copied(self.cut(example, (down, across), place))))
+        return _copied(self.cut(self._filled(example), (max(down, spec.height), max(across, spec.width)), place))
 
     def cut(self, example: Example, shape: Shape, place: Sequence[float]) -> Example:
         """The same area of both sides, starting on a pixel of each. `place` is in [0, 1)². Nothing is copied."""
@@ -78,7 +81,7 @@ class Patches:
                 if row not in bad:
                     latest = latest if latest[0] == row else (row, self.ready(row))
                     patch = self.cut(latest[1], shape, place)
-                    good.append(patch if self.kept else copied(patch))
+                    good.append(patch if self.kept else _copied(patch))
             except BadFile as error:
                 bad[row] = str(error)
         return stack(good), bad
@@ -90,15 +93,30 @@ class Patches:
         in_turns = "The images are too many to keep in memory, so they take turns at giving patches."
         return (mirrored,) * bool(small) + (in_turns,) * (not self.kept)
 
-    def _begun(self, row: int) -> Example:
-        example = dict(self.load(row))
-        if self.once:
-            example = {"image": cut_to_scale(example["image"], self.spec.scale)}
-            if not example["image"].size:
-                raise BadFile(f"{self.names[row]} is too small to be shrunk {self.spec.scale:g} times. Remove it.")
-            if self.once.stages:
-                example["source"] = self.once(example["image"][None])[0]
+    def _loaded(self, row: int) -> Example:
+        if not self.once:
+            return dict(self.load(row))
+        image = cut_to_scale(self.load(row)["image"], self.spec.scale)
+        if not image.size:
+            raise BadFile(f"{self.names[row]} is too small to be shrunk {self.spec.scale:g} times. Remove it.")
+        return {"image": image}
+
+    def _begun(self, example: Example) -> Example:
+        return example | {"source": self.once(example["image"][None])[0]} if self.once and self.once.stages else example
+
+    def _filled(self, example: Example) -> Example:
+        shape, spec = example["image"].shape[:2], self.spec
+        if "source" in example and not (self.each and self.each.stages):
+            example["source"] = resized(example["source"][None], shape, spec.source_values)[0]
+        if any(missing := (max(0, spec.height - shape[0]), max(0, spec.width - shape[1]))):
+            for key, n in _ratios(example).items():
+                example[key] = np.pad(example[key], ((0, missing[0] // n), (0, missing[1] // n), (0, 0)), "symmetric")
         return example
+
+
+def pixel_bytes(spec: DataSpec) -> int:
+    """Of both sides, in batch form."""
+    return sum(channels * (1 if values.is_bytes else 4) for channels, values in spec.sides.values())
 
 
 def _ratios(example: Example) -> dict[str, int]:
@@ -106,6 +124,6 @@ def _ratios(example: Example) -> dict[str, int]:
     return {key: len(example["image"]) // len(example[key]) for key in PIXELS if key in example}
 
 
-def copied(part: Example) -> Example:
+def _copied(part: Example) -> Example:
     """So that the image which it was cut from can be freed."""
     return part | {key: part[key].copy() for key in PIXELS if key in part}

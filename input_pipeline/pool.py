@@ -5,7 +5,6 @@ from, and which image that is, follow from these numbers and the seed, so a run 
 """
 
 import concurrent.futures
-import math
 import os
 from collections.abc import Callable, Sequence
 
@@ -14,10 +13,9 @@ import numpy as np
 from common.data import Batch
 from common.errors import UserError
 from input_pipeline import bad_files, decoding
-from input_pipeline.dataset import PIXELS, stack
+from input_pipeline.dataset import stack
 from input_pipeline.images import BadFile
-from input_pipeline.patches import Example, Patches, copied
-from input_pipeline.resizing import period
+from input_pipeline.patches import Example, Patches
 
 FEWEST, MOST = 64, 1024  # images that are held; where that is too much, a random part of each is
 COVERED = 4  # times that the patches of a visit add up to a whole image, which is what was decoded
@@ -28,6 +26,7 @@ class Pool:
         """`row_of` a visit is its example."""
         self._patches, self._row_of, self._seed = patches, row_of, seed
         self._places = min(len(patches.names), max(FEWEST, min(MOST, decoding.KEEP_UP_TO // patches.size)))
+        self._share = decoding.KEEP_UP_TO // self._places
         self._per_visit = round(COVERED * max(1, patches.area))
         self._ahead = workers if workers > 0 else min(os.cpu_count() or 1, 4)
         self._threads = concurrent.futures.ThreadPoolExecutor(self._ahead)
@@ -56,19 +55,8 @@ class Pool:
         stand_ins = bad_files.candidates(np.arange(len(self._patches.names)), seed)
         while True:
             try:
-                return self._part(self._patches.ready(row), np.random.default_rng(seed).random(2).tolist()), bad
+                return self._patches.part(row, self._share, np.random.default_rng(seed).random(2).tolist()), bad
             except BadFile as error:
                 bad[row] = str(error)
                 if (row := next((x.item() for x in stand_ins if x.item() not in bad), -1)) < 0:
                     raise UserError(f"No image can be read any more. {error}") from None
-
-    def _part(self, example: Example, place: Sequence[float]) -> Example:
-        """As much of it as its share of the memory holds."""
-        size = sum(example[key].nbytes for key in PIXELS if key in example)
-        if (share := decoding.KEEP_UP_TO / self._places / size) >= 1:
-            return example
-        spec, (height, width) = self._patches.spec, example["image"].shape[:2]
-        area, step = share * height * width, period(spec.scale)
-        down = min(height, max(spec.height, int(max(math.sqrt(area), area / width)) // step * step))
-        across = min(width, max(spec.width, int(area / down) // step * step))
-        return copied(self._patches.cut(example, (down, across), place))

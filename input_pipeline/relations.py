@@ -14,7 +14,7 @@ from configs import limits
 from input_pipeline import reading
 from input_pipeline.degradations import HOLE, to_grey
 from input_pipeline.images import BadFile, ImageFile, Shape, to_array
-from input_pipeline.resizing import resized, scaled
+from input_pipeline.resizing import period, resized, scaled
 from input_pipeline.sources.listing import Listing, Split, spaced
 
 SIZED, SIZED_FOR_PATCHES = 64, 2000  # pairs whose sizes are read; a stray one among the rest is a bad file
@@ -34,8 +34,9 @@ class Sizes(NamedTuple):
 
 
 def has_scale(target: Sequence[int], source: Sequence[int], scale: float) -> bool:
-    """Up to the pixel that rounding gives to or takes from the smaller."""
-    return all(abs(t - s * scale) <= max(scale, 1) for t, s in zip(target[:2], source[:2], strict=True))
+    """Up to the pixel that rounding gives to or takes from the smaller, or what `cut_to_scale` would cut."""
+    most = max(scale, 1, period(scale) - 1)
+    return all(abs(t - s * scale) <= most for t, s in zip(target[:2], source[:2], strict=True))
 
 
 def _sizes(listing: Listing, split: Split, spec: DataSpec, count: int) -> Iterator[Sizes]:
