@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 import bridge.model
 import configs
 import tim.model
-from common.config import override, run_file
+from common.config import flatten, override, run_file
 from common.errors import require
 from common.pipeline import Pipeline
 from common.plugins import Plugins
@@ -17,13 +17,16 @@ from common.storage.workdir import Run, locate, read_run
 from configs import limits
 
 SHIPPED_CONFIGS = Path(configs.__file__).parent
+_PAIRS = ("pairs(", "side_by_side(", "columns(")
 MODELS: dict[str, type[tim.model.Model | bridge.model.Model]] = {"tim": tim.model.Model, "bridge": bridge.model.Model}
 
 
 def read_config(name: str | os.PathLike[str] | ConfigDict, overrides: Mapping[str, object]) -> ConfigDict:
     config = name if isinstance(name, ConfigDict) else run_file(os.fspath(name), SHIPPED_CONFIGS, "get_config")()
     require(isinstance(config, ConfigDict), f"{name} must return base.tim(...) or base.bridge(...).")
-    return override(config, overrides)
+    # Pairs that a flag names take the place of those that the config would have made.
+    named = config.get("pipeline") == "bridge" and str(flatten(overrides).get("data.source")).startswith(_PAIRS)
+    return override(config, {"data.degrade": "auto", **overrides} if named else overrides)
 
 
 def pipeline_class(config: ConfigDict) -> type[Pipeline]:

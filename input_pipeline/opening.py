@@ -124,7 +124,7 @@ def _list(data: ConfigDict) -> Listing:
         degrade = chains.names(data.degrade)[0]
         if _has_old_rules(data):
             return migration.folder(data.source, degrade)
-        return folders.folder(data.source, degrade, data.condition, data.splits)
+        return folders.folder(data.source, degrade, data.condition, data.splits, data.fit == PATCHES)
     if data.source in SOURCES or re.fullmatch(r"\w+\(.*", data.source, re.DOTALL):
         return choose(sources, data.source, "data.source")
     hint = unknown("name", data.source, SOURCES) if data.source.isidentifier() else "Check the path."

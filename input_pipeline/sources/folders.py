@@ -132,13 +132,16 @@ def _left_out(contents: Contents, tables: Annotations, read: _Conditions) -> lis
     return [*contents.notes, *tables.notes, *notes, *contents.unread({*tables.tables, *read.files.values()})]
 
 
-def folder(path: str, degrade: str, condition: str, split_rule: str) -> Listing:
-    """The last three are the names in data.degrade, data.condition and data.splits."""
+def folder(path: str, degrade: str, condition: str, split_rule: str, patches: bool = False) -> Listing:
+    """The three after `path` are the names in data.degrade, data.condition and data.splits."""
     contents = scan(path)
     tables = annotations.read_tables(contents)
     if degrade == "auto":
         listing, columns = pairing.find_pairs(contents, tables, split_rule)
         return listing.noting(*_left_out(contents, tables, _Conditions(columns=columns)))
+    if patches and degrade != "none":  # or its damaged images would be taught as clean ones
+        ways = "Add --config.data.degrade=auto to train on them, or set data.source to the targets' folder."
+        require(not pairing.has_pairs(contents), f"{path} has its own pairs, which data.degrade would not use. {ways}")
     names, files, places = list(contents.images), list(contents.images.values()), _places(contents, tables, split_rule)
     parts = splits.divide(names, places, path)
     if partners := pairing.only_partners(tables):

@@ -120,11 +120,15 @@ def only_partners(tables: Annotations) -> set[int]:
     return {partner for column in tables.partners.values() for partner in column.values()} - rows
 
 
+def has_pairs(contents: Contents) -> bool:
+    sides = _sides(contents)
+    return bool(sides and not sides[0].keys().isdisjoint(sides[1]))
+
+
 def unused_pairs(contents: Contents, train: Collection[str]) -> list[str]:
     """A note, where both sides of a folder's pairs are taken as images. `train` has the names that are trained on."""
     fix = "For one side alone, set data.source to a folder with only that."
-    sides = _sides(contents)
-    if sides and not sides[0].keys().isdisjoint(sides[1]):
+    if has_pairs(contents):
         both = "The folder's own pairs are left out, and both sides are trained on."
         return [f"{both} {fix} A bridge uses them with --config.data.degrade=auto."]
     endings = ((name, *name.rpartition("_")[::2]) for name in train)

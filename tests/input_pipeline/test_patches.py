@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from anystep import data
+from anystep import data, runs
 from common.errors import UserError
 from input_pipeline import decoding, loader, opening, prepare, reading
 from input_pipeline.sources import arrays
@@ -115,6 +115,8 @@ def test_pairs_of_other_ratios_are_refused_by_name(tmp_path, write, noise, patch
     with pytest.raises(UserError, match=r"×4, as in .*lr/a.png.* but .*lr/odd.png \(16 × 16\).* has ×2"):
         patches(tmp_path, degrade="auto")
     assert open_data(tmp_path, degrade="auto").spec.scale == 4  # whole images take the usual one
+    with pytest.raises(UserError, match="its own pairs.*degrade=auto"):
+        patches(tmp_path, degrade="downsample(4)")
 
 
 @pytest.mark.parametrize("degrade", ["none", "downsample(2)", "downsample(2) + noise(1)"])
@@ -190,6 +192,12 @@ def test_arrays_of_any_size_and_their_held_out_copy(tmp_path, config, noise):
     np.testing.assert_equal(*(list(loader.whole_pairs(dataset)) for dataset in (copy, held_out)))
     np.testing.assert_equal(*(list(loader.ordered_batches(dataset, 4, 9)) for dataset in (copy, held_out)))
     assert "data.image_size" not in arrays.fields_for(arrays.listed(np.stack(images[:1])), "patches")
+
+
+def test_named_pairs_take_the_place_of_a_configs_degradation():
+    given = {"data.source": "pairs('a', 'b')"}
+    assert runs.read_config("bridge_digits", given).data.degrade == "auto"
+    assert runs.read_config("bridge_digits", given | {"data.degrade": "blur"}).data.degrade == "blur"
 
 
 def test_the_built_in_photographs(patches):
