@@ -4,8 +4,10 @@
   train        --workdir=DIR                     resumes a run from its stored config
   sample       --workdir=DIR --out=PATH [--steps=4] [--count=64] [--seed=0] [--size=HxW] [--guidance=W]
                [--labels=1,7 | --prompts=FILE | --sources=PATH] [--sampler=CHOICE] [--trace]
+               [--mean] [--spread=N] [--tile=PIXELS]         for a bridge
   evaluate     --workdir=DIR [--steps=1,2,4,8] [--count=N] [--features=CHOICE] [--reference=PATH]
-  evaluate     --samples=PATH --reference=PATH [--features=CHOICE]
+  evaluate     --workdir=DIR --sources=PATH --reference=PATH [--mean]      translations against targets, at full size
+  evaluate     --samples=PATH --reference=PATH [--features=CHOICE] [--sources=PATH]
   inspect      --config=FILE [--out=x.png]       what the data was read as
   prepare      --config=FILE --out=DIR           images → shards of pixels or latents
   import       --config=FILE --weights=FILE --workdir=DIR      official PyTorch weights
@@ -45,6 +47,9 @@ flags.DEFINE_string("size", None, "HEIGHTxWIDTH, if not the training size.")
 flags.DEFINE_float("guidance", None, "The scale of classifier-free guidance; 1 is none.")
 flags.DEFINE_string("sampler", None, "Such as 'stochastic(rho=0.2)' or 'dbim(order=2)'.")
 flags.DEFINE_bool("trace", False, "Write one .png of the states on the way to each image.")
+flags.DEFINE_bool("mean", False, "For a bridge, the expected image in place of a draw, in one call.")
+flags.DEFINE_integer("spread", None, "For a bridge, also write the standard deviation of so many draws.", 2)
+flags.DEFINE_integer("tile", None, "For a patch model, the side of a tile in the result's pixels.", 1)
 flags.DEFINE_string("features", None, "pixels, inception or dinov2.")
 flags.DEFINE_string("samples", None, "A folder or an .npz to score.")
 flags.DEFINE_string("reference", None, "A folder or an .npz to score against, if not the run's data.")
@@ -63,12 +68,12 @@ COMMANDS = {
     "sample": (
         "sample",
         "workdir out",
-        "steps count seed labels prompts sources size guidance sampler trace accept_changed_data",
+        "steps count seed labels prompts sources size guidance sampler trace mean spread tile accept_changed_data",
     ),
     "evaluate": (
         "evaluate",
         "",
-        "workdir steps count seed guidance sampler features samples reference accept_changed_data",
+        "workdir steps count seed guidance sampler features samples sources reference mean accept_changed_data",
     ),
     "inspect": ("inspect", "config", "out"),
     "prepare": ("prepare", "config out", ""),

@@ -1,5 +1,6 @@
 """`sample`: images from a workdir, as a folder of files, one picture or one .npz."""
 
+import collections
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,12 +12,13 @@ from etils import epath
 
 from anystep import runs
 from bridge.model import Model as BridgeModel
+from bridge.model import Settings, Source
+from bridge.windows import Picture, Size
 from common.config import sides
 from common.data import Batch
 from common.errors import at_most, require
 from common.log import log
 from common.reporting import lettering, pictures
-from common.sampling.model import Model
 from common.storage import outputs
 from common.storage.ownership import Output
 from configs import limits
@@ -27,7 +29,7 @@ DEFAULT_STEPS = 4
 DEFAULT_COUNT = 64
 TRACED_IMAGES = 8
 
-Named = Iterator[tuple[str, np.ndarray]]
+Named = Iterator[tuple[str, Source]]
 
 
 def run(
@@ -41,6 +43,9 @@ def run(
     sources: str | None,
     size: str | None,
     trace: bool,
+    mean: bool,
+    spread: int | None,
+    tile: int | None,
     accept_changed_data: bool,
     **options: Any,
 ) -> None:
@@ -48,22 +53,34 @@ def run(
     suffix = output.path.suffix.lower()
     require(steps is None or len(steps) == 1, "sample takes one number as --steps.")
     require(suffix == ".png" or not trace, "--trace writes one picture. Give an --out that ends in .png.")
+    require(not (trace and (mean or spread)), "--trace follows one draw. Leave out --mean and --spread.")
     require(
         suffix == ".png" or not files.is_image(out), f"sample writes no {suffix}. Give a .png, an .npz or a folder."
     )
     options["steps"] = runs.whole_numbers(steps, "steps")[0] if steps else DEFAULT_STEPS
     options["size"] = sides(size, "--size") if size else None
     (output.require_replaceable_file if suffix in (".png", ".npz") else output.require_replaceable)()
+    if spread and suffix == ".png":
+        outputs.spread_beside(output).require_replaceable_file()
     model = runs.open_model(workdir, overrides)
 
+    wanted: Iterator[Batch]
     if isinstance(model, BridgeModel):
         require(labels is None and prompts is None, "A bridge takes --sources, not --labels or --prompts.")
+        made = model.settings(**options, tile=tile, mean=mean)
+        drawn = model.settings(**options, tile=tile) if mean and spread else made
         found = _sources_beside(output, sources) if sources else None
-        named = _read(found, model) if found else _held_out(model, workdir, overrides, accept_changed_data)
-        wanted = _bridge_requests(model, named, count or 1, options["size"])
-        total = len(found) * (count or 1) if found else None
+        working, repeats = options["size"], count or 1
+        named = (
+            _read(found, model, working)
+            if found
+            else _held_out(model, working, workdir, overrides, accept_changed_data)
+        )
+        wanted = (model.request(source) for _, source in _checked(model, named) for _ in range(repeats))
+        total = len(found) * repeats if found else None
     else:
-        require(sources is None, "Only a bridge takes --sources. This model generates from noise.")
+        for flag, given in {"sources": sources, "mean": mean, "spread": spread, "tile": tile}.items():
+            require(not given, f"Only a bridge takes --{flag}. This model generates from noise, so leave it out.")
         wanted, total = _tim_requests(model, labels, prompts, count)
     if trace:
         picture = pictures.sampling_path(model, list(itertools.islice(wanted, TRACED_IMAGES)), **options)
@@ -73,14 +90,23 @@ def run(
     if suffix == ".png":
         at_most(limits.IMAGES_ON_A_SHEET, "The number of images in one .png", total or 0)
 
-    batches = _as_pixels(model, model.generate(wanted, **options), total, suffix == ".png")
+    batches: Iterator[Batch]
+    if isinstance(model, BridgeModel):
+        batches = _translated(model, _checked(model, named), repeats, made, spread, drawn)
+    else:
+        restore = model.run.data.values.restore
+        batches = (x | {"image": list(map(restore, x["generated"]))} for x in model.generate(wanted, **options))
+    batches = _with_progress(batches, total)
     if jax.process_index():
         written = sum(len(batch["image"]) for batch in batches)  # every host computes, and the first writes
-    elif suffix in (".png", ".npz"):
-        write = outputs.write_sheet if suffix == ".png" else outputs.write_npz
-        written = write(output, batches, model.run.data.class_names)
+    elif suffix == ".png":
+        written = outputs.write_sheet(output, batches, model.run.data.class_names, model.run.data.values)
+    elif suffix == ".npz":
+        written = outputs.write_npz(output, batches, model.run.data.class_names)
     else:
-        settings = options | {"workdir": workdir, "checkpoint_step": model.step}
+        settings = options | {"workdir": workdir, "checkpoint_step": model.step, "scale": model.run.data.scale}
+        if isinstance(model, BridgeModel):
+            settings |= {"mean": mean, "spread": spread, "tile": tile, "scale": model.run.data.scale}
         written = outputs.write_files(output, batches, model.run.data.values, settings)
     log.info("Wrote %d images to %s.", written, output.path)
 
@@ -112,41 +138,56 @@ def _tim_requests(
     return (row | {"name": name(number, row)} for number, row in enumerate(wanted)), total
 
 
-def _read(found: dict[str, str], model: Model) -> Named:
+def _read(found: dict[str, str], model: BridgeModel, size: Size | None) -> Named:
     from input_pipeline.images import ImageFile, to_array
     from input_pipeline.reading import decode
 
     channels, values = model.run.data.sides["source"]
     for name, file in found.items():
-        yield name, values.scale(to_array(decode(ImageFile(file), channels, values)))
+        yield name, model.source(Picture(to_array(decode(ImageFile(file), channels, values)), values, True), size)
 
 
-def _held_out(model: Model, workdir: str, overrides: Mapping[str, str], accept_changed_data: bool) -> Named:
+def _held_out(model: BridgeModel, size: Size | None, workdir: str, overrides: Mapping[str, str], accept: bool) -> Named:
     from anystep import data, requests
+    from input_pipeline import loader
 
-    dataset = data.of_run(model.run, workdir, overrides, "held_out", accept_changed_data)
-    return ((row["name"], row["source"]) for row in requests.from_pairs(dataset, 1))
+    dataset = data.of_run(model.run, workdir, overrides, "held_out", accept)
+    patches = model.run.config.data.fit == "patches"
+    for row in loader.whole_pairs(dataset) if patches else requests.examples(dataset):
+        picture = Picture(row["source"], model.run.data.source_values, own_units=row["source"].dtype == np.uint8)
+        yield row["name"], model.source(picture, size, enlarged=not patches)
 
 
-def _bridge_requests(model: BridgeModel, named: Named, repeats: int, size: tuple[int, int] | None) -> Iterator[Batch]:
+def _checked(model: BridgeModel, named: Named) -> Named:
     warned: set[str] = set()
-    for number, (name, source) in enumerate(named):
-        row = model.request(source, size)
-        model.warn_if_unlike(row["source"], name, warned)
-        row["source_id"] = np.int32(number)
-        for repeat in range(repeats):
-            yield row | {"name": f"{name}_{repeat:0{len(str(repeats - 1))}d}" if repeats > 1 else name}
+    for name, source in named:
+        model.warn_if_unlike(source, name, warned)
+        yield name, source
 
 
-def _as_pixels(model: Model, batches: Iterator[Batch], total: int | None, to_look_at: bool) -> Iterator[Batch]:
-    values = model.run.data.values
+def _translated(
+    model: BridgeModel, named: Named, repeats: int, settings: Settings, draws: int | None, drawn: Settings
+) -> Iterator[Batch]:
+    """`repeats` images of each source, and with the first of them the spread of so many `draws`."""
+    waiting: collections.deque[tuple[int, str, Source, int]] = collections.deque()
 
-    def pixels(image: np.ndarray) -> np.ndarray:
-        restored = values.restore(image)
-        return pictures.viewable(values.for_batch(restored), values) if to_look_at else restored
+    def sources() -> Iterator[Source]:
+        for number, (name, source) in enumerate(named):
+            for repeat in range(repeats):
+                waiting.append((number, name, source, repeat))
+                yield source
 
+    for image in model.results(sources(), settings, own_units=True):
+        number, name, source, repeat = waiting.popleft()
+        own_name = f"{name}_{repeat:0{len(str(repeats - 1))}d}" if repeats > 1 else name
+        batch: Batch = {"name": [own_name], "image": [image], "source_id": [number]}
+        if draws and not repeat:
+            batch["spread"] = {name: model.spread_of(source, number, draws, drawn, own_units=True)}
+        yield batch
+
+
+def _with_progress(batches: Iterator[Batch], total: int | None) -> Iterator[Batch]:
     with tqdm.tqdm(total=total, unit="image", delay=2, disable=jax.process_index() > 0 or None) as bar:
         for batch in batches:
-            images = model.results(batch) if isinstance(model, BridgeModel) else batch["generated"]
-            yield batch | {"image": list(map(pixels, images))}
-            bar.update(len(images))
+            yield batch
+            bar.update(len(batch["image"]))

@@ -26,8 +26,8 @@ def tiled(network: Callable[[Array], Array], x: Array, tile: int, cell: int) -> 
     shape = (len(x), height * cell, width * cell, x.shape[3])
     output = jax.eval_shape(network, jax.ShapeDtypeStruct(shape, x.dtype))
     output_cell = output.shape[1] // height
-    tops, row_weights = _cover(rows, height, output_cell)
-    lefts, column_weights = _cover(columns, width, output_cell)
+    tops, row_weights = map(jnp.asarray, cover(rows, height, output_cell))
+    lefts, column_weights = map(jnp.asarray, cover(columns, width, output_cell))
 
     def add_tile(index: Array, result: Array) -> Array:
         i, j = jnp.divmod(index, len(lefts))
@@ -40,11 +40,11 @@ def tiled(network: Callable[[Array], Array], x: Array, tile: int, cell: int) -> 
     return jax.lax.fori_loop(0, len(tops) * len(lefts), add_tile, empty)
 
 
-def _cover(length: int, tile: int, cell: int) -> tuple[Array, Array]:
+def cover(length: int, tile: int, cell: int) -> tuple[np.ndarray, np.ndarray]:
     """Along one axis: the starts of tiles that overlap by a quarter or more, and their weights [tiles, pixels]."""
     starts = np.linspace(0, length - tile, 1 + math.ceil((length - tile) / (0.75 * tile))).round().astype(int)
     pixels = np.arange(tile * cell)
     ramp = np.minimum(pixels, pixels[::-1]) + 0.5  # least at a tile's edges, where the network saw padding
     covered = starts[:, None] * cell + pixels
     totals = np.bincount(covered.ravel(), np.tile(ramp, len(starts)))
-    return jnp.asarray(starts), jnp.asarray(ramp / totals[covered], jnp.float32)
+    return starts, (ramp / totals[covered]).astype(np.float32)

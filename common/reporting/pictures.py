@@ -21,6 +21,8 @@ CHEQUER = 4  # pixels
 SHEET_GREY = (224, 224, 224)  # against which white images show
 MOST_FRAMES = 11
 LONGEST_LABEL = 24  # characters beside a row
+LARGE = 2**22  # values in a picture
+PNG_HEADER = 33  # bytes
 
 
 def viewable(image: np.ndarray, values: Values) -> np.ndarray:
@@ -37,6 +39,17 @@ def viewable(image: np.ndarray, values: Values) -> np.ndarray:
         hues = np.array([colorsys.hsv_to_rgb(channel / channels, 1, 1) for channel in range(channels)])
         shown = levels @ (hues / hues.sum(0))
     return to_uint8(2 * shown - 1)
+
+
+def viewable_spread(spread: np.ndarray, values: Values) -> np.ndarray:
+    """Standard deviations in the data's units → uint8 grey: 255 √(4 s), where s is their share of the range.
+
+    The scale is the same for every picture, and the root lets small ones show.
+    """
+    spans = np.ptp(values.bounds(spread.shape[-1]), axis=1)
+    weights = np.divide(16 / len(spans), spans**2.0, out=np.zeros(len(spans)), where=spans > 0)[:, None]
+    rows = ((np.square(row, dtype=np.float64) @ weights).clip(max=1) ** 0.25 for row in spread)
+    return np.stack([(255 * row).round().astype(np.uint8) for row in rows])
 
 
 def grid(rows: Mapping[str, Sequence[np.ndarray] | np.ndarray], titles: Sequence[str] = ()) -> np.ndarray:
@@ -63,6 +76,8 @@ def grid(rows: Mapping[str, Sequence[np.ndarray] | np.ndarray], titles: Sequence
 
 def sheet(images: Sequence[np.ndarray]) -> np.ndarray:
     """Uint8 images, untouched, in about a square."""
+    if len(images) == 1:
+        return images[0]
     columns = math.ceil(math.sqrt(len(images)))
     height, width, channels = np.max([image.shape for image in images], 0) + (GAP, GAP, 0)
     canvas = np.full((-(-len(images) // columns) * height, columns * width, channels), 255, np.uint8)
@@ -119,10 +134,22 @@ def sampling_path(model: Model, requests: list[Batch], **options: Unpack[Options
 
 
 def png_bytes(pixels: np.ndarray) -> bytes:
+    if pixels.size > LARGE:
+        return _large_png_bytes(np.ascontiguousarray(pixels))
     file, info, image = io.BytesIO(), PngImagePlugin.PngInfo(), _pillow(pixels)
-    info.add_text("Software", picture_signature(image))
+    info.add_text("Software", picture_signature(image.tobytes()))
     image.save(file, "PNG", pnginfo=info, compress_level=3)
     return file.getvalue()
+
+
+def _large_png_bytes(pixels: np.ndarray) -> bytes:
+    """For a photograph, as small as Pillow's in a fifth of the time, and with no copy of the pixels."""
+    import imagecodecs
+
+    png = imagecodecs.png_encode(pixels, 1, filter=imagecodecs.PNG.FILTER.PAETH, strategy=imagecodecs.PNG.STRATEGY.RLE)
+    text = io.BytesIO()
+    PngImagePlugin.putchunk(text, b"tEXt", b"Software\0" + picture_signature(pixels.data).encode())
+    return b"".join([png[:PNG_HEADER], text.getvalue(), memoryview(png)[PNG_HEADER:]])
 
 
 def _pillow(pixels: np.ndarray) -> Image.Image:

@@ -21,7 +21,7 @@ from common.devices.parallel import mesh, put
 from common.errors import at_most, require
 from common.log import log
 from common.networks.backend.selection import on_cpu
-from common.pipeline import Knobs, Pipeline
+from common.pipeline import Knobs, Loaded, Pipeline
 from common.sampling.sampler import Samplers
 from common.storage import exports
 from common.storage.workdir import locate, read_run
@@ -53,7 +53,7 @@ class Model[P: Pipeline]:
         self.pipeline: P = samplers.pipeline  # type: ignore[assignment]
         self.run, self.params, self.step = self.pipeline.run, params, step
         self.size = self.run.data.height, self.run.data.width  # of the training images
-        self._samplers, self._layout = samplers, samplers.layout
+        self.samplers, self._layout = samplers, samplers.layout
         self._cast: tuple[Params, Params] = {}, {}  # some weights, and their copy as the layers read it
 
     @classmethod
@@ -87,13 +87,22 @@ class Model[P: Pipeline]:
         sampler: str | None = None,
         guidance: float | None = None,
         until: float = 1.0,
+        first: int = 0,
     ) -> Iterator[Batch]:
         """Yields the requests in batches, with `generated` added: floats in [−1, 1].
 
         A request is for one image: a `label`, a `caption`, a `source` of the size to generate, or nothing; and perhaps
         the `noise` to start from. Other keys pass through. The noise of image i depends on `seed` and i alone.
-        The sampler stops after the share `until` of its steps.
+        The sampler stops after the share `until` of its steps. `first` is the first request's i.
         """
+        knobs = self.knobs(steps, seed, size, sampler, guidance)._replace(end=float(until))
+        launched = self._launched(requests, knobs, np.uint32(seed), size or self.size, sampler, first)
+        # One batch ahead, so that an accelerator works while the caller does.
+        batches = (_fetched(*current) for current, _ in itertools.pairwise(itertools.chain(launched, [()])))
+        return map(self._finished, batches) if until == 1 else batches
+
+    def knobs(self, steps: int, seed: int, size: Size | None, sampler: str | None, guidance: float | None) -> Knobs:
+        """Checks the options of `generate`."""
         guidance = self.run.guidance if guidance is None else guidance
         require(isinstance(steps, numbers.Integral) and steps > 0, f"steps must be a positive integer, not {steps}.")
         at_most(limits.SAMPLING_STEPS, "steps", steps)
@@ -102,28 +111,29 @@ class Model[P: Pipeline]:
         require(guidance == 1 or self.run.guidable, NEEDED_FOR_GUIDANCE)
         if (calls := self.pipeline.chosen_sampling(sampler, size).calls(steps)) != steps:
             log.warning("This sampler cannot make exactly %d network calls, and makes %d.", steps, calls)
-        knobs = Knobs(int(calls), float(guidance), 0.0, float(until))
-        launched = self._launched(requests, knobs, np.uint32(seed), size or self.size, sampler)
-        # One batch ahead, so that an accelerator works while the caller does.
-        return (_fetched(*current) for current, _ in itertools.pairwise(itertools.chain(launched, [()])))
+        return Knobs(int(calls), float(guidance))
 
     def images(self, requests: Iterable[Batch], **options: Unpack[Options]) -> list[np.ndarray]:
         with runtime.cached_compilation():
             return [image for batch in self.generate(requests, **options) for image in batch["generated"]]
 
-    def _cast_weights(self) -> Params:
+    def weights(self) -> tuple[Params, Loaded]:
+        """As a compiled sampler takes them."""
         if self._cast[0] is not self.params:
             self._cast = self.params, self.pipeline.blueprint.as_read(self.params)
-        return self._cast[1]
+        return self._cast[1], self.samplers.frozen
+
+    def _finished(self, batch: Batch) -> Batch:
+        return batch
 
     def _launched(
-        self, requests: Iterable[Batch], knobs: Knobs, seed: np.uint32, size: Size, sampler: str | None
+        self, requests: Iterable[Batch], knobs: Knobs, seed: np.uint32, size: Size, sampler: str | None, first: int
     ) -> Iterator[tuple]:
         """Each batch with its length and its padded images, which the devices may still be making."""
-        first, images, weights = 0, None, (self._cast_weights(), self._samplers.frozen)
+        images, weights = None, self.weights()
         for shape, group in itertools.groupby(requests, lambda x: x["source"].shape[:2] if "source" in x else size):
-            generate, padded = self._samplers.compiled(sampler, tuple(shape)), 0
-            for chunk in itertools.batched(group, self._batch_size(shape)):
+            generate, padded = self.samplers.compiled(sampler, tuple(shape)), 0
+            for chunk in itertools.batched(group, self.batch_size(shape)):
                 batch = {name: _stacked([row[name] for row in chunk]) for name in chunk[0]}
                 # Few sizes are ever compiled, and a short last batch reuses the one before it.
                 padded = padded or self._layout.mesh.size * _power_of_two(len(chunk) / self._layout.mesh.size)
@@ -136,7 +146,7 @@ class Model[P: Pipeline]:
                 yield batch, len(chunk), images
                 first += len(chunk)
 
-    def _batch_size(self, size: Size) -> int:
+    def batch_size(self, size: Size) -> int:
         pixels = PIXELS_PER_BATCH["cpu" if on_cpu() else "accelerator"]
         return self._layout.mesh.size * min(_power_of_two(pixels / math.prod(size)), LARGEST_BATCH)
 
@@ -152,9 +162,13 @@ class Model[P: Pipeline]:
 
 
 def _fetched(batch: Batch, count: int, padded: jax.Array) -> Batch:
-    images = np.asarray(padded)[:count]
+    return batch | {"generated": finite(np.asarray(padded)[:count])}
+
+
+def finite(images: np.ndarray) -> np.ndarray:
+    """In [−1, 1]."""
     require(np.isfinite(images).all(), "The samples are not finite. Try less guidance or another sampler.")
-    return batch | {"generated": images.clip(-1, 1)}
+    return images.clip(-1, 1)
 
 
 def _power_of_two(least: float) -> int:

@@ -33,13 +33,23 @@ class Sampler:
         return jax.tree.map(lambda x: x.update(shape=(count, *x.shape)), self._sampling.state)
 
     def __call__(
-        self, params: Params, frozen: Loaded, rows: Batch, indices: Array, seed: ArrayLike, knobs: Knobs
+        self,
+        params: Params,
+        frozen: Loaded,
+        rows: Batch,
+        indices: Array,
+        seed: ArrayLike,
+        knobs: Knobs,
+        at_once: int = 1,
     ) -> Array:
-        """Images, or latents if `frozen` has no decoder. The devices may still be making the last call."""
+        """Images, or latents if `frozen` has no decoder. The devices may still be making the last call.
+
+        The host starts `at_once` calls at a time.
+        """
         undecoded = {name: part for name, part in frozen.items() if name != "decoder"}
         unused = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self.state_shapes(len(indices)))
         state, earlier = put(unused, self._layout.by_row), None
-        shares = np.linspace(0, 1, knobs.steps + 1).clip(max=knobs.end).tolist()
+        shares = np.linspace(0, 1, -(-knobs.steps // at_once) + 1).clip(max=knobs.end).tolist()
         for begin, end in zip(shares[:-1], shares[1:], strict=True):
             x, state = self.leg(params, undecoded, rows, indices, seed, knobs._replace(begin=begin, end=end), state)
             jax.block_until_ready(earlier)  # one call stays queued, so that the devices never idle

@@ -22,6 +22,7 @@ from common.storage.files import PARTIAL, files_under, is_remote, read_object, w
 SIGNATURE = "anystep"
 MANIFEST = ".anystep.json"
 STAGING = ".anystep-partial"
+SPREAD = ".spread"  # ends the stem of an uncertainty map, which lies among the samples and is not one
 
 
 class Output(NamedTuple):
@@ -141,9 +142,9 @@ def make_folders(root: epath.Path, names: Iterable[str]) -> None:
         (root / folder).mkdir(parents=True, exist_ok=True)
 
 
-def picture_signature(image: Image.Image) -> str:
+def picture_signature(pixels: bytes | memoryview) -> str:
     """For a PNG's `Software` text."""
-    return f"{SIGNATURE} {zlib.crc32(image.tobytes()):08x}"
+    return f"{SIGNATURE} {zlib.crc32(pixels):08x}"
 
 
 def archive_signature(archive: zipfile.ZipFile) -> str:
@@ -158,7 +159,7 @@ def _signatures(file: IO[bytes], suffix: str) -> tuple[str, str]:
             archive = zipfile.ZipFile(file)
             return archive.comment.decode(), archive_signature(archive)
         image = Image.open(file, formats=["PNG"])
-        return image.info.get("Software", ""), picture_signature(image)
+        return image.info.get("Software", ""), picture_signature(image.tobytes())
     return "", ""
 
 

@@ -17,6 +17,7 @@ from tqdm import tqdm
 
 from common.errors import require
 from common.storage.files import is_remote
+from common.storage.ownership import SPREAD
 from input_pipeline.sources import formats
 from input_pipeline.sources.walking import walk
 
@@ -159,7 +160,8 @@ def _list_files(root: epath.Path, depth: float) -> list[str]:
     """anystep's own outputs count only where they are all there is, as in a folder of samples to score."""
     tree = walk(root, depth, IMAGE_SUFFIXES)
     only_outputs = tree.outputs and not any(map(is_image, tree.files))
-    return walk(root, depth, IMAGE_SUFFIXES, outputs=True).files if only_outputs else tree.files
+    found = walk(root, depth, IMAGE_SUFFIXES, outputs=True).files if only_outputs else tree.files
+    return [file for file in found if not stem(file).endswith(SPREAD)] or found
 
 
 def find_images(path: str, name_by_wildcards: bool = False, list_files: ListFiles = _list_files) -> dict[str, str]:

@@ -82,7 +82,7 @@ def test_new_settings_do_not_compile_again(digits):
     first = model.sample([1, 7, 3], steps=1)
     assert not np.array_equal(first, model.sample([1, 7, 3], steps=1, guidance=3.0))
     model.sample([4, 5, 6, 7], steps=5, seed=9)
-    assert model._samplers.compiled(None, (8, 8)).leg._cache_size() == 1
+    assert model.samplers.compiled(None, (8, 8)).leg._cache_size() == 1
 
 
 def test_a_model_with_other_weights_does_not_use_the_cast_ones(digits):
@@ -194,6 +194,10 @@ def test_a_bridge_takes_its_held_out_split(anystep, outlines, tmp_path, capsys):
     assert anystep("evaluate", f"--workdir={outlines}", "--steps=1", "--count=200") == 0
     (result,) = printed(capsys)
     assert result["afd"] > 0 and {"mse", "psnr", "ssim"} <= result.keys() and result["protocol"]["split"] == "held_out"
+    assert result["protocol"]["size"] == "the training size (8x8)"
+    assert anystep("evaluate", f"--workdir={outlines}", "--mean", "--count=200") == 0
+    source, mean = printed(capsys)
+    assert (source["output"], mean["output"]) == ("source", "mean") and source["psnr"] == result["untouched"]["psnr"]
     for _ in range(2):
         assert anystep("sample", f"--workdir={outlines}", f"--out={tmp_path}/path.png", "--trace") == 0
     assert Image.open(tmp_path / "path.png").height == 8 * 50 + 2

@@ -88,7 +88,7 @@ def test_sources_unlike_the_training_ones(bridge, caplog):
     sources = LINES[:8, ..., None]
     bridge.translate(1000 - sources, steps=1)
     assert caplog.text.count("inverted") == 1
-    assert bridge.request(bridge._scaled(sources[0] + 300, False), (16, 16))["source"].max() == pytest.approx(1.2)
+    assert bridge.untouched(sources[0] + 300).max() == pytest.approx(1.2)
     for wrong, fix in (sources * 10, "another scale"), (sources * 1.0, "own_units=True"), (sources > 0, "uint8"):
         with pytest.raises(UserError, match=fix):
             bridge.translate(wrong)

@@ -270,7 +270,7 @@ def test_weights_that_are_not_finite_are_not_exported(here, said):
 
 def test_ctrl_c_stops_between_two_network_calls(here, monkeypatch):
     model, calls = bridge.load("run"), []
-    sampler = model._samplers.compiled(None, (8, 8))
+    sampler = model.samplers.compiled(None, (8, 8))
 
     def leg(*arguments, compiled=sampler.leg):
         calls.append(arguments[5])
