@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from anystep import data, runs
+from anystep import binding, data, runs
+from common.data import DataSpec
 from common.errors import UserError
+from common.storage.workdir import Run
 from input_pipeline import decoding, loader, opening, prepare, reading
 from input_pipeline.sources import arrays
 
@@ -198,6 +200,12 @@ def test_named_pairs_take_the_place_of_a_configs_degradation():
     given = {"data.source": "pairs('a', 'b')"}
     assert runs.read_config("bridge_digits", given).data.degrade == "auto"
     assert runs.read_config("bridge_digits", given | {"data.degrade": "blur"}).data.degrade == "blur"
+
+
+def test_a_run_is_stored_with_every_link_bound_and_no_plugin():
+    config = runs.read_config("bridge_digits", {"data.fit": "patches", "data.degrade": "downsample(2) + noise((1, 9))"})
+    run = binding.bound_run(Run(config, DataSpec(8, 8, 1)))
+    assert (run.config.data.degrade, run.plugins) == ("downsample(scale=2) + noise(sigma=(1, 9))", {})
 
 
 def test_the_built_in_photographs(patches):
