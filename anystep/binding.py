@@ -14,7 +14,7 @@ from common.terms import LOSS_TERMS
 from common.training.optimizers import OPTIMIZERS, SCHEDULES
 from input_pipeline import opening
 from input_pipeline.degradations import DEGRADATIONS
-from input_pipeline.images import FITS
+from input_pipeline.images import FITS, PATCHES
 
 DATA_TABLES: Tables = {
     "data.source": opening.SOURCES,
@@ -58,4 +58,4 @@ def settled(pipeline: Pipeline) -> Run:
 def _is_choice(field: str, text: str | None) -> bool:
     if field == "data.source":  # a built-in one's only argument is where this machine keeps it
         return text not in opening.BUILT_IN and opening.is_choice(str(text))
-    return bool(text) and not (field in ("sampler", "features") and text == "auto")
+    return bool(text) and (field, text) not in (("sampler", "auto"), ("features", "auto"), ("data.fit", PATCHES))
