@@ -63,7 +63,8 @@ def train(
             # The user's own config, or a stored one, was meant for this data. A shipped one was not.
             file = Path(config).resolve() if isinstance(config, str | os.PathLike) else None
             shipped = file and (not file.is_file() or file.parent == runs.SHIPPED_CONFIGS.resolve())
-            fields = (arrays.fields_for(listing) if shipped else {"data.source": arrays.SOURCE}) | fields
+            fit = runs.read_config(config, fields).data.fit if config and shipped else ""
+            fields = (arrays.fields_for(listing, fit) if shipped else {"data.source": arrays.SOURCE}) | fields
             fields.setdefault("data.workers", 0)  # processes would each need a copy of the data
         chosen = None if config is None else runs.read_config(config, fields)
         parallel = fields.get("parallel") or (chosen or read_run(locate(workdir)).config).parallel
@@ -89,7 +90,9 @@ def evaluate(
     steps: Sequence[int] | int | None = None,
     count: int | None = None,
     *,
+    sources: File | None = None,
     reference: File | None = None,
+    mean: bool = False,
     seed: int = 0,
     plugins: Plugins = (),
     accept_changed_data: bool = False,
@@ -97,7 +100,11 @@ def evaluate(
 ) -> list[Mapping[str, object]]:
     """The `evaluate` command's lines: for each number of steps, `frechet`, `kid` and the other scores.
 
-    anystep.evaluate("runs/tim_digits", steps=[1, 4], count=1000)[0]["frechet"]
+    With `sources` and their targets as `reference`, or for a model of patches, the scores are at full size. Then the
+    untouched source and the mean come first, and `output` tells them from draws. With `mean`, there are only those two.
+
+        anystep.evaluate("runs/tim_digits", steps=[1, 4], count=1000)[0]["frechet"]
+        source, mean = anystep.evaluate("runs/x4", sources="small", reference="large", mean=True)
     """
     asked = {"evaluate_steps": (steps,) if isinstance(steps, int) else steps, "evaluate_count": count}
     with own_settings():
@@ -105,8 +112,10 @@ def evaluate(
 
         common.plugins.load(plugins)
         fields |= {field: value for field, value in asked.items() if value is not None}
-        given = os.fspath(reference) if reference else None
-        return list(evaluate.of_workdir(os.fspath(workdir), fields, given, accept_changed_data, seed))
+        targets, given = (os.fspath(path) if path else None for path in (reference, sources))
+        return list(
+            evaluate.of_workdir(os.fspath(workdir), fields, targets, accept_changed_data, seed, None, given, mean)
+        )
 
 
 def export(workdir: File, out: File, plugins: Plugins = (), **fields: object) -> None:

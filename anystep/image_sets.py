@@ -9,6 +9,7 @@ from ml_collections import ConfigDict
 
 from common.data import Batch
 from common.errors import require
+from common.evaluation.features import default_features, features_of_width
 from common.evaluation.image_sets import ImageSet, read_npz
 from common.values import Rows, Values
 from input_pipeline import reading, survey
@@ -16,13 +17,13 @@ from input_pipeline.images import ImageFile, to_array, unopened
 from input_pipeline.sources import files
 
 
-def _is_npz(path: str) -> bool:
+def is_npz(path: str) -> bool:
     return path.lower().endswith(".npz")
 
 
 def read(path: str, channels: int, values: Values) -> ImageSet:
     """An .npz, or the images in a folder at their own sizes."""
-    images = _archive(path, channels, values) if _is_npz(path) else _folder(path, channels, values)
+    images = _archive(path, channels, values) if is_npz(path) else _folder(path, channels, values)
     scale = ascii(values.ranges) if values.ranges else ""
     return images._replace(fingerprint=images.fingerprint + scale, value_range=values.ranges)
 
@@ -67,14 +68,14 @@ def shared_values(samples: str, reference: str, data: ConfigDict) -> tuple[int, 
         fix = "Give the one that they were made with as --config.data.value_range=LOW,HIGH."
         require(own.values.is_bytes or data.value_range, f"{reference} holds statistics, and no value range. {fix}")
         return own.channels, own.values
-    stored = [found.channels for path, found in ((samples, own), (reference, other)) if _is_npz(path)]
+    stored = [found.channels for path, found in ((samples, own), (reference, other)) if is_npz(path)]
     return max(stored or [own.channels, other.channels]), other.values
 
 
 def _surveyed(path: str, data: ConfigDict) -> survey.Found | None:
     """None for statistics alone."""
     side = survey.Side(False, data.channels, data.pixels, data.value_range)
-    if not _is_npz(path):
+    if not is_npz(path):
         found = list(files.find_images(path).values())
         return survey.survey(side._replace(size=len(found), image=lambda row: ImageFile(found[row])))
     stored = read_npz(files.expand(path))
@@ -91,10 +92,13 @@ def _surveyed(path: str, data: ConfigDict) -> survey.Found | None:
     return survey.Found(channels, dataclasses.replace(values, ranges=ranges, extremes=(ends.min(), ends.max())))
 
 
-def are_pairs(samples: str, reference: str, channels: int) -> bool:
-    """Whether both are folders whose images have the same names and sizes."""
-    if _is_npz(samples) or _is_npz(reference):
-        return False
-    ours, theirs = files.find_images(samples), files.find_images(reference)
-    shapes = ((reading.upright_shape(ImageFile(file), channels) for file in x.values()) for x in (ours, theirs))
-    return ours.keys() == theirs.keys() and all(one == other for one, other in zip(*shapes, strict=True))
+def features_for(chosen: str, reference: ImageSet, shape: tuple[int, ...]) -> str:
+    """Settles `auto`, for samples [H, W, C]."""
+    if chosen != "auto":
+        return chosen
+    if reference.has_images:
+        return default_features(shape[0], shape[1], shape[2], measured=bool(reference.value_range))
+    width = len(reference.inception_statistics()["mu"])
+    found = features_of_width(width, shape)
+    require(found, f"{reference.description} holds statistics of {width} features. Say which with --features.")
+    return str(found)

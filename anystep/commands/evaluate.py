@@ -2,36 +2,32 @@
 
 import functools
 import json
+import math
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import jax
 from etils import epath
 
-from anystep import binding, data, image_sets, requests, runs
+from anystep import binding, data, full_size, image_sets, requests, runs, training_size
+from bridge.model import Model as BridgeModel
 from common.config import override
-from common.data import Batch, to_uint8
-from common.errors import require
-from common.evaluation.features import FEATURES, default_features, features_of_width
-from common.evaluation.image_sets import ImageSet
+from common.errors import UserError, require
+from common.evaluation.features import FEATURES
+from common.evaluation.paired import PairScorer
+from common.evaluation.results import DRAW, RECORD, SOURCE, Result, output_of
 from common.evaluation.scoring import Scorer
-from common.log import log
-from common.reporting.plots import line_plot
+from common.log import log, log_once
+from common.reporting.quality import plot_quality
 from common.reporting.tables import markdown_table
-from common.sampling.model import Model
-from common.storage.jsonl import append_line, read_lines
+from common.sampling.model import NEEDED_FOR_GUIDANCE, Model
+from common.storage.jsonl import append_line
 from common.storage.workdir import HUB_PREFIX, Run
-from common.values import Values
 from configs import base
-from input_pipeline import loader
 from input_pipeline.dataset import Dataset
 
-SAMPLES_PER_SOURCE = 4  # AFD needs several
-RECORD = "evaluations.jsonl"
 ABOUT_FILES = ("data.value_range", "data.channels", "data.pixels")  # the fields that --samples takes
-
-Result = dict[str, Any]  # a JSON line
+LARGEST_FOR_FEATURES = 2**20  # pixels; paired folders of larger images, or of mixed sizes, need --features for FID
 
 
 def run(
@@ -46,20 +42,21 @@ def run(
     guidance: float | None,
     sampler: str | None,
     accept_changed_data: bool,
+    sources: str | None = None,
+    mean: bool = False,
 ) -> None:
     require(bool(workdir) != bool(samples), "evaluate needs either --workdir, or --samples with --reference.")
     if samples:
         require(reference, "--samples needs a --reference to score against.")
-        unused = steps or count or seed or guidance or sampler or overrides.keys() - set(ABOUT_FILES)
-        require(
-            not unused,
-            "--samples are scored whole and as they are. Give only --reference, --features and data.value_range.",
-        )
-        report(iter([_score_files(samples, str(reference), features, overrides)]))
+        unused = steps or count or seed or guidance or sampler or mean or overrides.keys() - set(ABOUT_FILES)
+        taken = "--reference, --sources, --features and data.value_range"
+        require(not unused, f"--samples are scored whole and as they are. Give only {taken}.")
+        report(_score_files(samples, str(reference), sources, features, overrides))
         return
     flags = {"evaluate_steps": steps and runs.whole_numbers(steps, "steps"), "evaluate_count": count}
     fields = {field: x for field, x in (flags | {"features": features, "sampler": sampler}).items() if x}
-    report(of_workdir(str(workdir), {**overrides, **fields}, reference, accept_changed_data, seed, guidance))
+    fields = {**overrides, **fields}
+    report(of_workdir(str(workdir), fields, reference, accept_changed_data, seed, guidance, sources, mean))
 
 
 def of_workdir(
@@ -69,38 +66,48 @@ def of_workdir(
     accept_changed_data: bool = False,
     seed: int = 0,
     guidance: float | None = None,
+    sources: str | None = None,
+    mean: bool = False,
 ) -> Iterator[Result]:
+    require(reference or not sources, "--sources need their targets to be scored against. Give those as --reference.")
     model = runs.open_model(workdir, fields)
     model.run.require_plugins({"features": FEATURES})
+    config, is_bridge = model.run.config, isinstance(model, BridgeModel)
+    require(
+        is_bridge or not (sources or mean), "Only a bridge takes --sources or --mean. This model starts from noise."
+    )
+    require(not is_bridge or guidance in (None, 1), NEEDED_FOR_GUIDANCE)
+    if "features" in fields and (sources or config.data.fit == "patches"):
+        log.warning("Scores at full size use no features. For FID or KID, run sample and then evaluate --samples.")
     record = None if workdir.startswith(HUB_PREFIX) else epath.Path(workdir).expanduser()
-    split = model.run.config.evaluate_split
-    scored = functools.partial(data.of_run, model.run, workdir, fields, split, accept_changed_data)
-    return scorer(model.run, record, scored, reference)(model, seed=seed, guidance=guidance)
+    scored = functools.partial(data.of_run, model.run, workdir, fields, config.evaluate_split, accept_changed_data)
+    count = config.evaluate_count if "evaluate_count" in fields else 0
+    pairs = full_size.of_files(model.run.data, sources, str(reference), count or None) if sources else None
+    return scorer(model.run, record, scored, reference, pairs)(model, seed=seed, guidance=guidance, mean=mean)
 
 
 def scorer(
-    run: Run, workdir: epath.Path | None, open_split: Callable[[], Dataset], reference: str | None = None
+    run: Run,
+    workdir: epath.Path | None,
+    open_split: Callable[[], Dataset],
+    reference: str | None = None,
+    pairs: full_size.Pairs | None = None,
 ) -> Callable[..., Iterator[Result]]:
-    """A function from a model to one result for each step count. Results are also kept in the workdir."""
+    """A function from a model to its results, which are also kept in the workdir."""
     config, spec = run.config, run.data
-    dataset = open_split() if requests.needs_data(run) or not reference else None
-    if reference:
-        images = image_sets.read(reference, spec.channels, spec.values)
+    if not pairs and config.data.fit == "patches" and spec.source_channels:
+        require(not reference, "A model of patches is scored against each source's own target. Add --sources=PATH.")
+        pairs = full_size.of_split(open_split(), config)
+    results: training_size.Results
+    if pairs:
+        results = functools.partial(full_size.score_model, PairScorer(spec.values, spec.channels, spec.scale), pairs)
     else:
-        assert dataset
-        has_pixels = "image" in next(requests.examples(dataset, 1))
-        require(has_pixels, f"{config.data.source} holds latents alone. Give the images as --reference.")
-        description = f"{config.data.source} ({config.evaluate_split})"
-        batches = functools.partial(loader.ordered_batches, dataset, 64)
-        images = ImageSet(description, dataset.fingerprint, lambda: ({"image": batch["image"]} for batch in batches()))
-        images = images._replace(value_range=spec.values.ranges)
-    judge = Scorer(_features(config.features, images, (spec.height, spec.width, spec.channels)), images)
-    judge.read_reference()  # now, not hours into training
+        dataset = open_split() if requests.needs_data(run) or not reference else None
+        results = training_size.scorer(run, dataset, reference)
 
-    def score(model: Model, seed: int = 0, guidance: float | None = None) -> Iterator[Result]:
+    def score(model: Model, seed: int = 0, guidance: float | None = None, mean: bool = False) -> Iterator[Result]:
         sampling = model.pipeline.chosen_sampling()
         protocol = {
-            "split": config.evaluate_split if dataset else None,
             "sampler": binding.settled(model.pipeline).config.sampler,
             "guidance": model.run.guidance if guidance is None else guidance,
             "guidance_interval": config.get("guidance_interval"),
@@ -108,11 +115,9 @@ def scorer(
             "seed": seed,
             "checkpoint_step": model.step,
         }
-        for steps, asked in {sampling.calls(asked): asked for asked in config.evaluate_steps}.items():
-            wanted = requests.for_run(run, dataset, config.evaluate_count, SAMPLES_PER_SOURCE)
-            made = model.generate(wanted, steps=asked, seed=seed, guidance=guidance)
-            result = judge.score(_as_written(batch, spec.values) for batch in made)
-            result = {"steps": steps} | result | {"protocol": result["protocol"] | protocol}
+        steps = {} if mean else {sampling.calls(asked): asked for asked in config.evaluate_steps}
+        for result in results(model, steps, {"seed": seed, "guidance": guidance}):
+            result |= {"protocol": result["protocol"] | protocol}
             if workdir and jax.process_index() == 0:
                 try:
                     append_line(workdir / RECORD, result)
@@ -130,11 +135,13 @@ def during_training(
     score = scorer(run, workdir, open_split)
 
     def scalars(model: Model) -> dict[str, float]:
-        results = list(score(model))
+        results = list(score(runs.MODELS[run.config.pipeline](model.samplers, model.params, model.step)))
         if jax.process_index() == 0:
-            _plot_quality(workdir, results[0]["protocol"])
+            plot_quality(workdir, results)
+            if output_of(results[0]) == SOURCE and "warning" in results[0]:  # why a curve is missing
+                log_once(log.warning, "%s", results[0]["warning"])
         return {
-            f"{name}/{result['steps']}_steps": value
+            f"{name}/{result['steps']}_steps" if output_of(result) == DRAW else f"{name}/{result['output']}": value
             for result in results
             for name, value in result.items()
             if isinstance(value, float)
@@ -143,58 +150,59 @@ def during_training(
     return scalars
 
 
-def _plot_quality(workdir: epath.Path, protocol: Result) -> None:
-    """Only scores made as the newest was share its axes."""
-    curves: dict[str, dict[int, float]] = {}
-    newest = json.loads(json.dumps(protocol))
-    for result in read_lines(workdir / RECORD, steps=int, protocol=dict):
-        step = result["protocol"].get("checkpoint_step")
-        if result["protocol"] == newest | {"checkpoint_step": step} and step <= newest["checkpoint_step"]:
-            curves.setdefault(f"{result['steps']}-step sampling", {})[step] = result["frechet"]
-    series = {label: (sorted(points), [points[step] for step in sorted(points)]) for label, points in curves.items()}
-    label = f"Fréchet distance ({protocol['features']})"
-    line_plot(workdir / "quality.png", series, x_label="Training steps", y_label=label, log_y=True)
-
-
-def _features(chosen: str, reference: ImageSet, shape: tuple[int, ...]) -> str:
-    if chosen != "auto":
-        return chosen
-    if reference.has_images:
-        return default_features(shape[0], shape[1], shape[2], measured=bool(reference.value_range))
-    width = len(reference.inception_statistics()["mu"])
-    found = features_of_width(width, shape)
-    require(found, f"{reference.description} holds statistics of {width} features. Say which with --features.")
-    return str(found)
-
-
-def _as_written(batch: Batch, values: Values) -> Batch:
-    """What `sample` would write is what is scored."""
-    pixels = {"image": values.for_batch(values.restore(batch["generated"]))}
-    if "target" in batch:
-        target = to_uint8(batch["target"]) if values.is_bytes else batch["target"]
-        pixels |= {"target": target, "source_id": batch["source_id"]}
-    return pixels
-
-
-def _score_files(samples: str, reference: str, features: str | None, fields: Mapping[str, str]) -> Result:
+def _score_files(
+    samples: str, reference: str, sources: str | None, features: str | None, fields: Mapping[str, str]
+) -> list[Result]:
     channels, values = image_sets.shared_values(samples, reference, override(base.tim(), fields).data)
-    images, against = (image_sets.read(path, channels, values) for path in (samples, reference))
-    judge = Scorer(_features(features or "auto", against, next(images.batches())["image"].shape[1:]), against)
-    batches = images.batches()
-    if image_sets.are_pairs(samples, reference, channels):
-        batches = (
-            batch | {"target": target["image"]} for batch, target in zip(batches, against.batches(), strict=True)
-        )
-    result = judge.score(batches)
-    return result | {"protocol": result["protocol"] | {"samples": samples}}
+
+    def as_sets() -> Result:
+        images, against = (image_sets.read(path, channels, values) for path in (samples, reference))
+        shape = next(images.batches())["image"].shape[1:]
+        return Scorer(image_sets.features_for(features or "auto", against, shape), against).score(images.batches())
+
+    folders = full_size.paired_folders(samples, reference, channels, values)
+    if isinstance(folders, str):
+        why = folders or "They are not two folders with the same names."
+        require(not sources, f"--sources need samples that are paired with the reference. {why}")
+        if folders:
+            log.warning("PSNR, SSIM and LPIPS are missing: %s", folders)
+        results = [as_sets()]
+    else:
+        shapes = set(folders.shapes.values())
+        sets = as_sets() if features else {"protocol": {}}
+        if not features and len(shapes) == 1 < len(folders.found) and math.prod(*shapes) <= LARGEST_FOR_FEATURES:
+            try:
+                sets = as_sets()
+            except UserError as error:
+                sets["warning"] = f"The Fréchet distance is missing. {error}"
+        *results, own = full_size.score_folders(folders, sources, reference)
+        merged = own | sets | {"protocol": own["protocol"] | sets["protocol"]}
+        results.append(merged | ({"warning": " ".join(_warnings([own, sets]))} if "warning" in merged else {}))
+    return [result | {"protocol": result["protocol"] | {"samples": samples}} for result in results]
 
 
-def report(results: Iterator[Result]) -> None:
-    table = []
+def _warnings(results: Iterable[Result]) -> list[str]:
+    return list(dict.fromkeys(result["warning"] for result in results if "warning" in result))
+
+
+def report(results: Iterable[Result]) -> None:
+    seen = []
     for result in results:
-        table.append({name: value for name, value in result.items() if name not in ("protocol", "warning")})
+        seen.append(result)
         if jax.process_index() == 0:
             print(json.dumps(result), flush=True)
-    if jax.process_index() == 0:
-        protocol = ", ".join(f"{name}={value}" for name, value in result["protocol"].items() if value is not None)
-        print(markdown_table(table), f"Protocol: {protocol}", result.get("warning", ""), sep="\n", file=sys.stderr)
+    if jax.process_index():
+        return
+    table = [{name: x for name, x in row.items() if name not in ("protocol", "warning", "untouched")} for row in seen]
+    if "untouched" in result:
+        blank = dict.fromkeys(table[0])
+        table = [
+            {"output": SOURCE} | blank | {"steps": 0} | result["untouched"],
+            *({"output": DRAW} | x for x in table),
+        ]
+    protocol = ", ".join(f"{name}={value}" for name, value in result["protocol"].items() if value is not None)
+    footer = [f"Protocol: {protocol}", *_warnings(seen)]
+    if "psnr" in result and result["protocol"].get("size", "full") != "full":
+        fix = "For full size, give --sources and --reference."
+        footer.insert(0, f"Scored at {result['protocol']['size']}, not at the files' own. {fix}")
+    print(markdown_table(table), *footer, sep="\n", file=sys.stderr)

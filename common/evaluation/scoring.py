@@ -82,8 +82,7 @@ class Scorer:
         if "source_id" in columns and (afd := metrics.afd(columns["features"], columns["source_id"])) is not None:
             scores["afd"] = afd
         if "mse" in columns:
-            mse, ssim = (float(columns[name].mean(dtype=np.float64)) for name in ("mse", "ssim"))
-            scores |= {"mse": mse, "psnr": metrics.psnr(mse), "ssim": ssim}
+            scores |= _pooled(columns)
         scores["count"] = count
         if (fewest := count if reference["stored"] else min(count, int(reference["count"]))) < 2 * width:
             scores["warning"] = (
@@ -180,6 +179,18 @@ def _summary_of_statistics(stored: Arrays) -> Arrays:
         if {mean, covariance} <= stored.keys():
             summary |= {f"{name}_mean": stored[mean], f"{name}_root": metrics.covariance_root(stored[covariance])}
     return summary
+
+
+def errors(batches: Iterable[Batch]) -> dict[str, float | None]:
+    """Only the MSE, PSNR and SSIM that `Scorer.score` would give."""
+    rows: dict[str, list[np.ndarray]] = collections.defaultdict(list)
+    collections.deque(_noting_pairs(batches, rows), maxlen=0)
+    return _pooled({name: np.concatenate(column) for name, column in rows.items()})
+
+
+def _pooled(columns: Arrays) -> dict[str, float | None]:
+    mse, ssim = (float(columns[name].mean(dtype=np.float64)) for name in ("mse", "ssim"))
+    return {"mse": mse, "psnr": metrics.psnr(mse), "ssim": ssim}
 
 
 def _noting_pairs(batches: Iterable[Batch], rows: dict[str, list[np.ndarray]]) -> Iterator[Batch]:

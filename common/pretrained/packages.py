@@ -1,10 +1,10 @@
 """Gets a wheel for a file that it ships, without installing it or what it depends on."""
 
 import hashlib
-import importlib.util
 import subprocess
 import sys
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 from common.errors import UserError
@@ -24,7 +24,7 @@ def wheel(url: str, sha256: str) -> Path:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # several processes may fetch at once
             fetched = Path(folder) / path.name
-            if importlib.util.find_spec("pip"):
+            if find_spec("pip"):
                 _with_pip(requirement, folder)
             else:
                 _directly(url, sha256, fetched)

@@ -12,6 +12,7 @@ from etils import epath
 from common.choices import parse
 from common.config import flatten
 from common.errors import UserError, require
+from common.evaluation.results import DRAW, MEAN, OUTPUTS, RECORD, TITLES, headline, output_of
 from common.reporting.plots import Series, line_plot
 from common.reporting.tables import Row, column_names, markdown_table, number, write_csv
 from common.storage.jsonl import read_lines
@@ -19,7 +20,7 @@ from common.storage.ownership import Output
 from common.storage.workdir import read_run
 
 FILES = ("comparison.md", "comparison.csv", "comparison.png")
-SCORES = ("frechet", "fid", "sfid", "inception_score", "kid", "precision", "recall", "afd", "mse", "psnr", "ssim")
+SCORES = tuple("frechet fid sfid inception_score kid precision recall afd mse psnr ssim psnr_y ssim_y lpips".split())
 MEASURED = (*SCORES, "loss", "images_per_second")
 SEEDS = ("config.seed", "protocol.seed")
 
@@ -27,7 +28,7 @@ SEEDS = ("config.seed", "protocol.seed")
 class _Run(NamedTuple):
     name: str
     settings: Row  # `config.*` and, if it was evaluated, `protocol.*`
-    evaluations: list[Row]  # one for each number of sampling steps
+    evaluations: list[Row]  # one for each number of sampling steps, after any for the source and the mean
     losses: dict[int, float]
     images_per_second: float | None
 
@@ -80,10 +81,13 @@ def _shorten_choices(runs: Sequence[_Run], name: str) -> None:
 
 
 def _plot(path: epath.Path, runs: Sequence[_Run], differing: Sequence[str]) -> None:
-    if scored := [run for run in runs if run.evaluations]:
-        y_label = "FID" if all("fid" in row for run in runs for row in run.evaluations) else "Fréchet distance"
+    scored = [run for run in runs if run.evaluations]
+    evaluations = [row for run in scored for row in run.evaluations]
+    if scored and (score := headline(evaluations)):
+        is_fid = score == "frechet" and all("fid" in row for row in evaluations if score in row)
+        y_label = "FID" if is_fid else TITLES[score]
         labels = {"x_label": "Sampling steps (network calls)", "y_label": y_label}
-        line_plot(path, _quality_curves(scored, differing), **labels, log_x=True, log_y=True)
+        line_plot(path, _quality_curves(scored, differing, score), **labels, log_x=True, log_y=score == "frechet")
     else:
         series = {run.name: (list(run.losses), list(run.losses.values())) for run in runs}
         line_plot(path, series, x_label="Training step", y_label="Loss", log_y=True)
@@ -112,11 +116,11 @@ def _read(path: epath.Path, name: str) -> _Run:
     losses = {line["step"]: line["loss"] for line in logged if "loss" in line}  # a resumed run's lines win
     speeds = [line["images_per_second"] for line in logged if line.get("images_per_second")]
     evaluations = {}
-    if lines := read_lines(path / "evaluations.jsonl", steps=int, protocol=dict):
+    if lines := read_lines(path / RECORD, steps=int, protocol=dict):
         protocol = max(reversed(lines), key=lambda line: line["protocol"].get("checkpoint_step") or 0)["protocol"]
-        evaluations = {line["steps"]: line for line in lines if line["protocol"] == protocol}
+        evaluations = {(OUTPUTS.index(output_of(x)), x["steps"]): x for x in lines if x["protocol"] == protocol}
         settings |= flatten(protocol, "protocol.")
-    in_order = [evaluations[steps] for steps in sorted(evaluations)]
+    in_order = [evaluations[key] for key in sorted(evaluations)]
     return _Run(name, settings, in_order, dict(sorted(losses.items())), float(np.median(speeds)) if speeds else None)
 
 
@@ -126,14 +130,14 @@ def _rows(run: _Run, differing: Sequence[str]) -> Iterable[Row]:
         yield {
             "run": run.name,
             **{name: run.settings.get(name) for name in differing},
-            **{name: evaluation[name] for name in ("steps", *SCORES) if name in evaluation},
+            **{name: evaluation[name] for name in ("output", "steps", *SCORES) if name in evaluation},
             "trained_steps": last_step,
             "loss": None if last_step is None else run.losses[last_step],
             "images_per_second": run.images_per_second,
         }
 
 
-def _quality_curves(runs: Sequence[_Run], differing: Sequence[str]) -> Series:
+def _quality_curves(runs: Sequence[_Run], differing: Sequence[str], score: str) -> Series:
     """A curve for each group of runs that differ only in their seeds, named by what sets it apart."""
     groups = collections.defaultdict(list)
     for run in runs:
@@ -143,12 +147,14 @@ def _quality_curves(runs: Sequence[_Run], differing: Sequence[str]) -> Series:
         fields = ", ".join(text.removeprefix("config.") for text in settings if text.startswith("config."))
         protocol = [text for text in settings if text.startswith("protocol.")]
         label = ", ".join([fields if 0 < len(fields) <= 80 else group[0].name, *protocol])
-        distances = collections.defaultdict(list)
-        for evaluation in (evaluation for run in group for evaluation in run.evaluations):
-            distances[evaluation["steps"]].append(evaluation["frechet"])
-        steps = sorted(distances)
         label += f" (mean of {len(group)})" if len(group) > 1 else ""
-        series[label] = steps, [float(np.mean(distances[count])) for count in steps]
+        for output, name in (DRAW, label), (MEAN, f"{label}, expected image"):
+            values = collections.defaultdict(list)
+            for evaluation in (evaluation for run in group for evaluation in run.evaluations):
+                if output_of(evaluation) == output and evaluation[score] is not None:
+                    values[evaluation["steps"]].append(evaluation[score])
+            if steps := sorted(values):
+                series[name] = steps, [float(np.mean(values[count])) for count in steps]
     return series
 
 

@@ -117,10 +117,10 @@ def test_scores_are_on_the_stored_range(bridge, folder, anystep, capsys):
 def test_a_perfect_answer_in_8_bits_is_not_perfect(folder, anystep, capsys):
     rounded = ((SCANS[16:] / 4095 * 255).round() / 255 * 4095).round().astype(np.uint16)
     flags = f"--samples={write_scans(folder / 'rounded', rounded)}", f"--reference={folder / 'data/val/target'}"
-    error = np.mean((rounded - SCANS[16:].astype(float)) ** 2)
-    assert scores(anystep, capsys, *flags)["psnr"] == pytest.approx(10 * np.log10(4095**2 / error), abs=1e-3)
+    errors = np.mean((rounded - SCANS[16:].astype(float)) ** 2, (1, 2))
+    assert scores(anystep, capsys, *flags)["psnr"] == pytest.approx(10 * np.log10(4095**2 / errors).mean(), abs=1e-3)
     wide = scores(anystep, capsys, *flags, "--config.data.value_range=0,65535")
-    assert wide["psnr"] == pytest.approx(10 * np.log10(65535**2 / error), abs=1e-2)
+    assert wide["psnr"] == pytest.approx(10 * np.log10(65535**2 / errors).mean(), abs=1e-2)
 
 
 def test_masks_of_0_and_1_are_scored_on_that_range(tmp_path, anystep, capsys):
