@@ -61,7 +61,7 @@ class Values:
         """[..., C] in the data's units → float32, with each channel's range at ±1."""
         if self.is_bytes:
             return pixels.astype(np.float32) / 127.5 - 1
-        low, span = self._low_and_span()
+        low, span = self.low_and_span()
         exact = np.float32 if pixels.dtype.itemsize <= 2 else np.float64
         scaled = np.subtract(pixels, low.astype(exact), dtype=exact)
         with np.errstate(over="ignore"):
@@ -95,7 +95,7 @@ class Values:
             return f"is {pixels.dtype.name} from {lowest:g} to {highest:g}, another scale than the run's {trained}"
         return ""
 
-    def _low_and_span(self) -> tuple[np.ndarray, np.ndarray]:
+    def low_and_span(self) -> tuple[np.ndarray, np.ndarray]:
         low, high = np.array(self.ranges, np.float64).T
         return low, np.where(high > low, high - low, np.maximum(np.abs(low), 1))  # a constant channel is −1
 

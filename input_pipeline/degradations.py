@@ -115,8 +115,8 @@ def _mask(images: np.ndarray, masks: Masks, rngs: Generators, patch: Shape | Non
 
 def _units(values: Values) -> tuple[np.ndarray, np.ndarray]:
     """For each channel of a measurement: what 0 stands for in the files' units, and how many of them make 1."""
-    low, high = np.array(values.ranges, np.float64).T
-    return (low + high) / 2, np.where(high > low, high - low, 2) / 2
+    low, span = values.low_and_span()
+    return low + span / 2, span / 2
 
 
 def _as_saved(images: np.ndarray, values: Values) -> np.ndarray:

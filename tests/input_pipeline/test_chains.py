@@ -55,6 +55,8 @@ def test_shrinking_rounds_measurements_and_blends_no_ids(noise):
     scan = SCAN.scale(noise(1, 8, 8, 1).astype(np.uint16) + 500)
     units = (Chain.of("downsample(2)", DataSpec(8, 8, 1, values=SCAN), False)(scan) + 1) * 2000
     assert units.shape == (1, 4, 4, 1) and np.abs(units - units.round()).max() < 1e-2
+    empty_band = Values(dtype="uint16", ranges=((0, 0),))
+    assert (degraded("downsample(2)", empty_band.scale(np.zeros((1, 8, 8, 1), np.uint16)), empty_band) == -1).all()
     assert set(np.unique(degraded("downsample(2)", noise(2, 8, 8, 1) % 2 * 200, Values("ids")))) == {0, 200}
 
 
