@@ -75,7 +75,8 @@ class Tiles:
         reach, step_reach = pipeline.reach(calls), pipeline.reach(min(calls, per_step))
         if reach is None or step_reach is None:
             return _Image(job, tiling.blended(*geometry, self._tile), 1)
-        together = _Image(job, tiling.exact(*geometry, reach, self._tile), 1) if reach <= tiling.WIDE_MARGIN else None
+        narrow = tiling.MARGINS * reach <= (self._tile or tiling.TILE_SIDES[0])
+        together = _Image(job, tiling.exact(*geometry, reach, self._tile), 1) if narrow else None
         tiles = tiling.exact(*geometry, step_reach, self._tile)
         passes = -(-calls // per_step) if tiles.total > 1 else 1
         # A network's work on a pixel goes about as its reach does.

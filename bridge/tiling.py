@@ -17,7 +17,7 @@ from common.pretrained.tiling import cover
 # Each shape compiles once, so there are few.
 CANVAS_SIDES = (64, 128, 256, 512, 768, 1024, 1280)  # a longer side is tiled, and only rounded to the stride
 TILE_SIDES = (768, 896, 1024, 1152, 1280)  # with their margins
-WIDE_MARGIN = 192  # past which the tiles have to be larger
+MARGINS = 4  # in a tile's side, at least; with fewer, most of the work would be thrown away
 
 
 class Span(NamedTuple):
@@ -91,7 +91,7 @@ def exact(size: Size, patch: Size, stride: int, reach: int, tile: int | None = N
 
     if tile:
         return with_side(max(height, width) if tile >= max(size) else _rounded(tile, stride) + 2 * margin)
-    factor = max(1, math.ceil(margin / WIDE_MARGIN))
+    factor = max(1, math.ceil(MARGINS * margin / TILE_SIDES[0]))
     tilings = (with_side(_rounded(factor * side, stride)) for side in reversed(TILE_SIDES))
     return min(tilings, key=lambda tiling: tiling.pixels)
 

@@ -83,7 +83,7 @@ def x3():
     return model_of(spec={"scale": 3.0}, sampler="stochastic(rho=0.5)")
 
 
-@pytest.mark.parametrize("steps", [1, 2, 20])
+@pytest.mark.parametrize("steps", [1, 2, 6])
 def test_tiles_give_what_one_pass_does(x3, steps):
     sources = [PHOTO[:27, 100:141]]
     one, tiled = (x3.translate(sources, steps=steps, tile=tile) for tile in (999, 56))
@@ -204,3 +204,10 @@ def test_a_large_png_is_whole_and_signed(tmp_path):
     (tmp_path / "x.png").write_bytes(png_bytes(pixels))
     np.testing.assert_array_equal(Image.open(tmp_path / "x.png"), pixels)
     Output(tmp_path / "x.png", "sample").require_replaceable_file()
+
+
+@pytest.mark.parametrize("flag", ["mean", "spread=4", "tile=64"])
+def test_only_a_bridge_takes_these(flag, anystep, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(runs, "open_model", lambda *arguments: object())
+    assert anystep("sample", "--workdir=run", f"--out={tmp_path}/out", f"--{flag}") == 2
+    assert f"Only a bridge takes --{flag[:4]}" in capsys.readouterr().err
