@@ -203,6 +203,6 @@ def report(results: Iterable[Result]) -> None:
     protocol = ", ".join(f"{name}={value}" for name, value in result["protocol"].items() if value is not None)
     footer = [f"Protocol: {protocol}", *_warnings(seen)]
     if "psnr" in result and result["protocol"].get("size", "full") != "full":
-        fix = "For full size, give --sources and --reference."
-        footer.insert(0, f"Scored at {result['protocol']['size']}, not at the files' own. {fix}")
+        fix = "For the files' own size, give --sources and --reference."
+        footer.insert(0, f"Scored at {result['protocol']['size']}. {fix}")
     print(markdown_table(table), *footer, sep="\n", file=sys.stderr)

@@ -10,10 +10,11 @@ from jax import Array
 
 from common.arrays import Params
 from common.data import to_float
+from common.networks.backend import allocator
 from common.pretrained import lpips
 
 SQUARES = (64, 128)  # each shape of tile takes seconds to compile, so a tile is padded to one of these,
-SIDES = (256, 384, 512, 704)  # or else each of its sides to one of these
+SIDES = (256, 384, 512, 736)  # or else each of its sides to one of these
 
 
 def distances(params: Params, images: Sequence[np.ndarray], target: np.ndarray) -> np.ndarray:
@@ -21,10 +22,8 @@ def distances(params: Params, images: Sequence[np.ndarray], target: np.ndarray) 
     height, width = target.shape[:2]
     sums = np.zeros((len(images), len(lpips.STAGES)))
     for (rows, own_rows), (columns, own_columns) in itertools.product(_spans(height), _spans(width)):
-        wanted = _tile_features(params, target[rows, columns])
-        for total, image in zip(sums, images, strict=True):
-            found = _tile_features(params, image[rows, columns])
-            total += np.asarray(_summed(params, found, wanted, np.array([own_rows, own_columns])))
+        tiles = [image[rows, columns] for image in images]
+        sums += _tile_sums(params, tiles, target[rows, columns], np.array([own_rows, own_columns]))
     return (sums / [(height >> stage) * (width >> stage) for stage in range(len(lpips.STAGES))]).sum(1)
 
 
@@ -37,6 +36,13 @@ def _spans(length: int) -> Iterator[tuple[slice, tuple[int, int]]]:
         end = length if stop >= length else stop - lpips.REACH
         yield slice(start, stop), (done - start, end - start)
         done = end
+
+
+def _tile_sums(params: Params, tiles: list[np.ndarray], target: np.ndarray, box: np.ndarray) -> list[np.ndarray]:
+    """Features are large, so only two tiles' are alive at a time."""
+    allocator.make_room()  # or tiles of several shapes would leave the heap in ever more pieces
+    wanted = _tile_features(params, target)
+    return [np.asarray(_summed(params, _tile_features(params, tile), wanted, box)) for tile in tiles]
 
 
 def _tile_features(params: Params, tile: np.ndarray) -> list[Array]:

@@ -33,16 +33,16 @@ MEAN, STD = np.float32([-0.030, -0.088, -0.188]), np.float32([0.458, 0.448, 0.45
 
 def load() -> Params:
     """VGG-16 comes from the Hugging Face Hub, and the weights of its channels from the authors' wheel."""
-    params: dict = {}
+    params = _heads()  # first, as it is the small download
     path = hub.fetch(VGG, "model.safetensors")
     try:
-        with safetensors.safe_open(path, "numpy") as file:  # nine tenths of it are the classifier's
+        with safetensors.safe_open(path, "numpy", backend="pread") as file:  # most of it is the classifier's
             for layer in itertools.chain(*STAGES):
                 params[f"conv.{layer}.kernel"] = file.get_tensor(f"features.{layer}.weight").transpose(2, 3, 1, 0)
                 params[f"conv.{layer}.bias"] = file.get_tensor(f"features.{layer}.bias")
     except safetensors.SafetensorError as error:
         raise UserError(f"{path} is not the whole of VGG-16 ({error}). Delete it, to download it again.") from None
-    return params | _heads()
+    return params
 
 
 def _heads() -> dict:
