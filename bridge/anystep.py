@@ -5,6 +5,7 @@ z to x₀ on another clock. A bridge's start hides z, but u's does not: one call
 """
 
 import jax.numpy as jnp
+from flax import nnx
 from ml_collections import ConfigDict
 
 from bridge.method import Given, Translator
@@ -12,6 +13,8 @@ from bridge.paths import PATHS, Path
 from common.arrays import Images, Keys, Loop, PerRow, Scalar, per_row, split_rows
 from common.choices import Tables, choose, parse
 from common.errors import require
+from common.networks import table as networks
+from common.networks.protocol import Network, Task
 from common.terms import Loss
 from tim import samplers
 from tim.derivatives import Transition
@@ -41,6 +44,13 @@ class AnyStep:
         chosen = config.base_noise, *(parse(config[field], field).name for field in ("prediction", "preconditioning"))
         message = "base_noise, prediction and preconditioning are SDB's. Add --config.method=sdb, or leave them out."
         require(chosen == (0, "x0", "paper"), message)
+
+    @staticmethod
+    def network(config: ConfigDict, task: Task, rngs: nnx.Rngs) -> Network:
+        return networks.build(config.network, task, rngs)
+
+    def flow(self, given: Given, target: Images) -> tuple[object, ...]:
+        return self.transition(given), self.method.transport, target, given.condition
 
     def transition(self, given: Given) -> Transition:
         return without_features(as_transition(given.network, self.method.transport, self.output))

@@ -13,6 +13,7 @@ class Given(NamedTuple):
     network: Callable[..., tuple[Images, Array | None]]  # (x, t, r, condition) → its output and its features
     condition: object  # holds the clean source, with its own channels
     source: Images  # the path's y, with the target's channels
+    part: Callable[[str, int], Callable]  # a network inside that one, by its name and its number of outputs
     normal: Normal = normal_rows  # draws all of sampling's noise, so that a tile gets its part of the image's
 
 

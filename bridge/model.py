@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from bridge import likeness, shared, whole
 from bridge.method import like_target
 from bridge.pipeline import MEAN, BridgePipeline
+from bridge.residual import UNFINISHED
 from bridge.tiles import Job, Tiles, ahead
 from bridge.windows import Picture, Size, Window, all_of, mirrored
 from common import runtime
@@ -193,6 +194,8 @@ class Model(model.Model[BridgePipeline]):
         valid = isinstance(draws, numbers.Integral) and draws > 1
         require(valid, f"A spread needs at least 2 draws, not {draws}.")
         at_most(limits.IMAGES, "The number of draws", (number + 1) * draws)
+        if self.run.config.method == "residual":  # its finish keeps a small part of what is uncertain
+            settings = settings._replace(sampler=UNFINISHED)
         channels, first = self.run.data.channels, number * draws
         squares = np.zeros((*source.size, channels), np.float32)
         with Scratch(source.size[1], channels) as means:  # Welford's method

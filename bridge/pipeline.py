@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 from bridge.anystep import AnyStep
 from bridge.method import Given, Translator, like_target
+from bridge.residual import DETAIL_EVERY, Residual
 from bridge.sdb import SDB
 from common.arrays import Images, Keys, Loop, Params, PerRow, normal_at, split_rows
 from common.choices import Tables, parse
@@ -25,7 +26,7 @@ from common.terms import Loss
 from configs import limits
 
 MEAN = "mean"  # in a sampler's place: the expected image, in one call
-METHODS: dict[str, type[AnyStep | SDB]] = {"anystep": AnyStep, "sdb": SDB}
+METHODS: dict[str, type[AnyStep | SDB]] = {"anystep": AnyStep, "residual": Residual, "sdb": SDB}
 
 
 class BridgePipeline(Pipeline):
@@ -37,22 +38,24 @@ class BridgePipeline(Pipeline):
         require(data.source_channels, "A bridge needs pairs. Set --config.data.degrade, or give data with sources.")
         self.bridge = METHODS[config.method](config)
         self.period, self.default_sampler = self.bridge.period, self.bridge.default_sampler
+        self.estimate_every = DETAIL_EVERY if config.method == "residual" else 1
         if config.data.fit == "patches":
             self.largest_side = limits.SIDE
         task = Task(data.channels + data.source_channels, data.channels, (data.height, data.width))
-        task = task._replace(has_interval=config.method == "anystep", dropout=config.dropout)
+        task = task._replace(scale=data.scale, dropout=config.dropout)
         task = task._replace(dtype=jnp.dtype(config.precision), remat=config.remat)
-        self.blueprint = Blueprint(lambda rngs: networks.build(config.network, task, rngs))
+        self.blueprint = Blueprint(lambda rngs: self.bridge.network(config, task, rngs))
 
     @staticmethod
     def tables(config: ConfigDict) -> Tables:
-        return {**AnyStep.tables, **SDB.tables, **METHODS[config.method].tables, "network": networks.NETWORKS}
+        chosen = dict.fromkeys(("network", "detail_network"), networks.NETWORKS)
+        return {**AnyStep.tables, **SDB.tables, **METHODS[config.method].tables, **chosen}
 
     @staticmethod
     def fitted(run: Run, examples: Iterator[Batch], earlier: Run | None) -> Run:
         """Writes the data's statistics into `estimated`, so that they are stored with the run and never change."""
         config = run.config
-        if config.method == "anystep" and parse(config.path, "path").name != "linear":
+        if config.method != "sdb" and parse(config.path, "path").name != "linear":
             log.warning("Every path gives the same any-step bridge. To train on this one, add --config.method=sdb.")
         if config.preconditioning != "estimated" or not run.data.source_channels:
             return run
@@ -82,20 +85,18 @@ class BridgePipeline(Pipeline):
 
     def reach(self, calls: int) -> int | None:
         """The context, in pixels, that so many calls in a row need, from the start or from any step's state."""
-        reach = self.blueprint.abstract.reach
-        return None if reach is None else calls * reach
+        return self.blueprint.abstract.reach_of(calls)
 
     def flow(self, params: Params, batch: Batch, keys: Keys, frozen: Loaded) -> tuple[object, ...]:
         assert isinstance(self.bridge, AnyStep)
-        given = self._given(params, to_float(batch["source"]))
-        return self.bridge.transition(given), self.bridge.method.transport, to_float(batch["image"]), given.condition
+        return self.bridge.flow(self._given(params, to_float(batch["source"])), to_float(batch["image"]))
 
     def denoise(self, params: Params, x: Images, t: PerRow, source: Images) -> Images:
         return self.bridge.denoise(self._given(params, source), x, t)
 
     def _given(self, params: Params, source: Images, keys: Keys | None = None) -> Given:
-        network, condition = networks.as_function(self.blueprint, params), Condition(source=source, keys=keys)
-        return Given(network, condition, like_target(source, self.run.data.channels))
+        part, condition = partial(networks.as_function, self.blueprint, params), Condition(source=source, keys=keys)
+        return Given(part(), condition, like_target(source, self.run.data.channels), part)
 
 
 def _estimated(examples: Iterator[Batch], channels: int) -> str:

@@ -1,6 +1,7 @@
 """The SDB paper's method: a preconditioned denoiser on a path, with base noise."""
 
 import jax.numpy as jnp
+from flax import nnx
 from jax import Array
 from ml_collections import ConfigDict
 
@@ -11,6 +12,8 @@ from bridge.paths import PATHS
 from bridge.preconditioning import PRECONDITIONINGS, Denoiser
 from common.arrays import Images, Keys, Loop, PerRow, Scalar, fold_rows, normal_rows, split_rows
 from common.choices import Table, Tables, choose
+from common.networks import table as networks
+from common.networks.protocol import Network, Task
 from common.terms import Loss
 
 PREDICTS_SCORE = Table[bool]({"x0": lambda: False, "score": lambda: True})
@@ -34,6 +37,10 @@ class SDB:
             choose(PRECONDITIONINGS, config.preconditioning, "preconditioning").with_base_noise(self.base_noise),
             choose(PREDICTS_SCORE, config.prediction, "prediction"),
         )
+
+    @staticmethod
+    def network(config: ConfigDict, task: Task, rngs: nnx.Rngs) -> Network:
+        return networks.build(config.network, task._replace(has_interval=False), rngs)
 
     def loss(self, given: Given, target: Images, keys: Keys, progress: Scalar) -> Loss:
         def network(x: Images, c_noise: PerRow) -> tuple[Images, Array | None]:

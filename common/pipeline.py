@@ -64,6 +64,7 @@ class Pipeline(abc.ABC):
     blueprint: Blueprint[Network]
     default_sampler: str  # what `auto` means
     downscale = 1  # from an image's side to the network's
+    estimate_every = 1  # the terms see one row in so many
     largest_side = LARGEST_SIDE
     period = 1  # divides every device's microbatch
     milestones: tuple[int, ...] = ()  # steps where the loss is compiled anew, since a branch would make the host wait
@@ -154,6 +155,7 @@ class Pipeline(abc.ABC):
     def loss(self, params: Params, batch: Batch, keys: Keys, context: Context) -> tuple[Scalar, dict[str, Scalar]]:
         """own loss + Σ weight × the mean of a term over the rows; and the metrics."""
         value, metrics, features, estimate, target, t, r = self.own_loss(params, batch, keys, context)
+        batch, keys = jax.tree.map(lambda x: x[:: self.estimate_every], (batch, keys))
         for number, (name, term) in enumerate(self.terms.items(), _FIRST_TERM_KEY):
             require(
                 name not in (*metrics, *_TRAINERS_METRICS),

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
-from common.arrays import Images, Keys, PerRow, Scalar
+from common.arrays import Images, Keys, Params, PerRow, Scalar
 from common.choices import Table
 from common.data import Batch
 from common.errors import require
+from common.pretrained import lpips as vgg
 
 
 class Loss(NamedTuple):
@@ -53,6 +54,7 @@ class Term(NamedTuple):
     weight: float = 1.0
     load: Callable[[], object] = lambda: None
     shapes: object = None  # of what `load` returns, so that `plan` and `benchmark` need not call it
+    period: int = 1  # must divide every device's microbatch, for a term that takes one row in so many
 
     def frozen(self) -> object:
         """What `load` returns, with any Flax module's dropout off and its batch statistics fixed."""
@@ -63,4 +65,25 @@ class Term(NamedTuple):
         return loaded
 
 
-LOSS_TERMS = Table[Term | None]({"none": lambda: None})
+def lpips(weight: float = 1.0, every: int = 1, stages: int = 5) -> Term:
+    """Between the estimate and the target, for one image in `every`: VGG-16 costs more than a small network does.
+
+    Fewer than its five `stages` cost less again, and judge only the finer detail.
+    """
+    require(every > 0 and 1 <= stages <= 5, "In loss_terms, lpips needs every ≥ 1, and 1 to 5 stages.")
+
+    def loss(prediction: Prediction, params: Params) -> PerRow:
+        estimate, target = (_as_pictures(x[::every]) for x in (prediction.estimate, prediction.target))
+        least = 2 ** (stages - 1)
+        require(min(target.shape[1:3]) >= least, f"The lpips term needs {least} px a side. Give it fewer stages.")
+        return vgg.distance(params, estimate, target, stages)
+
+    return Term(loss, weight, vgg.load, period=every)
+
+
+def _as_pictures(x: Images) -> Images:
+    """Unless they are red, green and blue, each channel is a grey picture of its own."""
+    return x if x.shape[-1] == 3 else x.transpose(0, 3, 1, 2).reshape(-1, *x.shape[1:3], 1)
+
+
+LOSS_TERMS = Table[Term | None]({"none": lambda: None, "lpips": lpips})

@@ -92,8 +92,9 @@ _TIM = {
 
 _BRIDGE = {
     "pipeline": Inherited("bridge", TEXT),
-    "method": Inherited("anystep", one_of("anystep", "sdb")),  # sdb reads the fields from `path` on, and not TiM's loss
+    "method": Inherited("anystep", one_of("anystep", "residual", "sdb")),  # only sdb reads the fields from `path` on
     "network": Inherited("unet(channels=64)", TEXT),
+    "detail_network": Inherited("local(channels=32, blocks=2, patch=4)", TEXT),  # the residual method's flow and finish
     "data.degrade": Field("auto", TEXT),
     "dropout": Field(0.0, SHARE),  # in the UNet
     "path": Inherited("linear", TEXT),  # linear, ddbm_ve, ddbm_vp, i2sb, edm, trigflow

@@ -28,6 +28,8 @@ class Task(NamedTuple):
     dropout: float = 0.0
     dtype: DTypeLike = jnp.float32  # to compute in; weights and outputs are float32
     remat: Remat = False
+    has_time: bool = True  # or t and r are always 1
+    scale: float = 1.0  # how many times a bridge's sources were enlarged
 
 
 class Condition(NamedTuple):
@@ -65,6 +67,10 @@ class Network(nnx.Module):
     def with_features(self, x: Images, t: PerRow, r: PerRow, condition: Condition) -> tuple[Images, Features | None]:
         """The same, with a hidden layer's activations for loss terms such as REPA. Define either of the two."""
         return self(x, t, r, condition), None
+
+    def reach_of(self, calls: int) -> int | None:
+        """The reach of so many calls in a row."""
+        return None if self.reach is None else calls * self.reach
 
     def hidden_layers(self) -> Iterable[nnx.Module | None]:
         """The layers between the first and the last that act on pixels or tokens. Muon trains their matrices."""

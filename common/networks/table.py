@@ -12,6 +12,7 @@ from common.choices import Table, choose
 from common.errors import require
 from common.networks.blueprint import Blueprint
 from common.networks.dit import DiT
+from common.networks.local import Local
 from common.networks.protocol import Condition, Features, Network, Task
 from common.networks.unet import UNet
 
@@ -24,6 +25,7 @@ NETWORKS = Table[Network](
         "dit_l": partial(DiT, width=1024, depth=24, heads=16),
         "dit_xl": partial(DiT, width=1152, depth=28, heads=16),
         "unet": UNet,
+        "local": Local,
     }
 )
 
@@ -37,16 +39,19 @@ def build(choice: str, task: Task, rngs: nnx.Rngs) -> Network:
 
 
 def as_function(
-    blueprint: Blueprint[Network], params: Params
+    blueprint: Blueprint[Network], params: Params, part: str = "", channels: int = 0
 ) -> Callable[[Images, PerRow, PerRow, Condition], tuple[Images, Features | None]]:
-    """`Network.with_features`, with a bridge's source joined to x."""
+    """`Network.with_features`, with a bridge's source joined to x.
+
+    `part` names a network inside that one, and `channels` counts its outputs if they are not as many as x has.
+    """
 
     def call(x: Images, t: PerRow, r: PerRow, condition: Condition) -> tuple[Images, Features | None]:
         joined = x if condition.source is None else jnp.concatenate([x, condition.source], -1)
         network = blueprint.bind(params, None if condition.keys is None else condition.keys[0])
-        output, features = network.with_features(joined, t, r, condition)
+        output, features = (getattr(network, part) if part else network).with_features(joined, t, r, condition)
         message = f"The network gave {output.shape[1:]} for an image of {x.shape[1:]}. Check its channels and stride."
-        require(output.shape == x.shape, message)
+        require(output.shape == (*x.shape[:3], channels or x.shape[3]), message)
         return output.astype(jnp.float32), features
 
     def row_by_row(x: Images, t: PerRow, r: PerRow, condition: Condition) -> tuple[Images, Features | None]:

@@ -14,7 +14,7 @@ def flags_to_fit(trainer: Trainer, rows: int, peak: int, limit: int) -> str:
     config, mesh, state = trainer.config, trainer.layout.mesh, trainer.state_bytes_per_device
     whole = WHOLE_BYTES * sum(x.size for x in trainer.pipeline.blueprint.shapes.values())
     activations = max(peak - state - whole / 2, 0) * config.accumulate
-    periods = rows // (mesh.size * trainer.pipeline.period)
+    periods = rows // (mesh.size * trainer.period)
 
     def divisors(number: int, least: int) -> list[int]:
         return [divisor for divisor in range(least, number + 1) if number % divisor == 0]

@@ -1,6 +1,7 @@
 """The training state and the one step that updates it."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -40,11 +41,12 @@ class Trainer:
         optimizer = choose(OPTIMIZERS, config.optimizer, "optimizer", hidden_matrices=pipeline.hidden_matrices())
         self.optimizer = optax.with_extra_args_support(optimizer)
         self.learning_rate = learning_rate(config)
-        self.row_multiple = self.layout.mesh.size * config.accumulate * self.pipeline.period
+        self.period = math.lcm(pipeline.period, *(pipeline.estimate_every * x.period for x in pipeline.terms.values()))
+        self.row_multiple = self.layout.mesh.size * config.accumulate * self.period
         require(
             config.batch_size % self.row_multiple == 0,
             f"batch_size {config.batch_size} must be a multiple of {self.row_multiple}: {self.layout.mesh.size} devices"
-            f" × accumulate {config.accumulate} × the objective's period {self.pipeline.period}."
+            f" × accumulate {config.accumulate} × the loss's period {self.period}."
             " Change --config.batch_size.",
         )
         self._programs: dict[int, Wrapped] = {}

@@ -28,6 +28,7 @@ from common.networks.backend.compiler import materialised
 from common.networks.backend.selection import backend, is_fine, on_cpu
 
 STREAM_UNIT = 16  # so that float16 reaches a million
+WIDE = 128  # channels
 
 
 def operand_dtype(dtype: DTypeLike) -> DTypeLike:
@@ -102,12 +103,22 @@ def convolve(x: Array, kernel: Array, dtype: DTypeLike) -> Array:
     """x [B, H, W, C] with kernel [3, 3, C, K], keeping the size → float32."""
     if on_cpu() and winograd.pays(x, kernel):
         return winograd.convolve(x.astype(jnp.float32), kernel.astype(jnp.float32))
+    if on_cpu() and min(kernel.shape[2:]) >= WIDE and x.size // x.shape[-1] < winograd.FEWEST_PIXELS:
+        return _as_one_product(x.astype(jnp.float32), kernel.astype(jnp.float32))
 
     def direct(x: Array, kernel: Array, precision: str | None) -> Array:
         layout = "NHWC", "HWIO", "NHWC"
         return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=layout, precision=precision)
 
     return _product(direct, x, kernel, dtype)
+
+
+def _as_one_product(x: Array, kernel: Array) -> Array:
+    """On a few pixels, a CPU's own convolution spends most of its time rearranging the kernel."""
+    height, width = x.shape[1:3]
+    x = materialised(jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))))
+    windows = jnp.concatenate([x[:, i : i + height, j : j + width] for i in range(3) for j in range(3)], -1)
+    return materialised(matmul(materialised(windows), kernel.reshape(-1, kernel.shape[-1]), jnp.float32))
 
 
 def _product(multiply: Callable[..., Array], x: Array, w: Array, dtype: DTypeLike) -> Array:
