@@ -6,13 +6,19 @@ ANYSTEP := $(BIN)/python main.py
 DEVICE := $(or $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
 	| awk -F, '/^[0-9]/ { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5 ? "cuda" : "cuda12"); exit }'),base)
 
-.PHONY: demo demo-bridge test lint benchmark gpu-check gpu-check-tests gpu-check-training pod-check
+.PHONY: demo demo-bridge demo-restore test lint benchmark gpu-check gpu-check-tests gpu-check-training pod-check
 
 demo: .venv/$(DEVICE)
 	$(ANYSTEP) --config=configs/tim_digits.py --workdir=runs/tim_digits
 
 demo-bridge: .venv/$(DEVICE)
 	$(ANYSTEP) --config=configs/bridge_digits.py --workdir=runs/bridge_digits
+
+# Without the LPIPS term, which would download VGG-16.
+demo-restore: .venv/$(DEVICE)
+	$(ANYSTEP) --config=configs/bridge_restore.py --workdir=runs/restore --config.data.source=photographs \
+		--config.loss_terms=none --config.steps=1500
+	$(ANYSTEP) sample --workdir=runs/restore --mean --before --out=runs/restore/before_and_after.png
 
 test: .venv/dev
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile

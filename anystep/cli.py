@@ -4,7 +4,7 @@
   train        --workdir=DIR                     resumes a run from its stored config
   sample       --workdir=DIR --out=PATH [--steps=4] [--count=64] [--seed=0] [--size=HxW] [--guidance=W]
                [--labels=1,7 | --prompts=FILE | --sources=PATH] [--sampler=CHOICE] [--trace]
-               [--mean] [--spread=N] [--tile=PIXELS]         for a bridge
+               [--mean] [--spread=N] [--tile=PIXELS] [--before]   for a bridge
   evaluate     --workdir=DIR [--steps=1,2,4,8] [--count=N] [--features=CHOICE] [--reference=PATH]
   evaluate     --workdir=DIR --sources=PATH --reference=PATH [--mean]      translations against targets, at full size
   evaluate     --samples=PATH --reference=PATH [--features=CHOICE] [--sources=PATH]
@@ -48,6 +48,7 @@ flags.DEFINE_float("guidance", None, "The scale of classifier-free guidance; 1 i
 flags.DEFINE_string("sampler", None, "Such as 'stochastic(rho=0.2)' or 'dbim(order=2)'.")
 flags.DEFINE_bool("trace", False, "Write one .png of the states on the way to each image.")
 flags.DEFINE_bool("mean", False, "For a bridge, the expected image in place of a draw, in one call.")
+flags.DEFINE_bool("before", False, "For a bridge, draw each source left of its result, in one .png.")
 flags.DEFINE_integer("spread", None, "For a bridge, also write the standard deviation of so many draws.", 2)
 flags.DEFINE_integer("tile", None, "For a patch model, the side of a tile in the result's pixels.", 1)
 flags.DEFINE_string("features", None, "pixels, inception or dinov2.")
@@ -68,7 +69,8 @@ COMMANDS = {
     "sample": (
         "sample",
         "workdir out",
-        "steps count seed labels prompts sources size guidance sampler trace mean spread tile accept_changed_data",
+        "steps count seed labels prompts sources size guidance sampler trace mean spread tile before "
+        "accept_changed_data",
     ),
     "evaluate": (
         "evaluate",

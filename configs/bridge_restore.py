@@ -11,14 +11,21 @@ from configs import base
 
 def get_config() -> base.Config:
     return base.bridge(
-        data={"fit": "patches", "image_size": 64, "degrade": "downsample(4)", "flip": True, "turn": True},
+        data={
+            "fit": "patches",
+            "image_size": 64,
+            "degrade": "downsample(4)",
+            "flip": True,
+            "turn": True,
+            "recolour": True,
+        },
         method="residual",
-        network="local(channels=32, blocks=4)",
+        network="local(channels=32, blocks=6)",
         loss_terms="lpips(every=4, stages=3)",
         sampler="deterministic",
-        steps=5000,
-        batch_size=32,
-        learning_rate=3e-3,
+        steps=7000,
+        batch_size=16,
+        learning_rate=2e-3,
         clip_norm=0,
         sample_steps=(1, 4),
         evaluate_steps=(1, 4),

@@ -43,6 +43,7 @@ class Dataset:
     scales: bool = True  # whether `finish` brings measurements from their units to ±1
     notes: tuple[str, ...] = ()  # on how the source was read, for its summary
     turn: bool = False
+    recolour: bool = False
     patches: "Patches | None" = None  # with data.fit=patches
 
     def __len__(self) -> int:
@@ -85,6 +86,13 @@ def orient(batch: Batch, flips: np.ndarray, turns: np.ndarray) -> None:
             for channel in range(view.shape[-1]):  # five times as fast as all channels together
                 turned[..., channel] = view[..., channel]
             batch[key][rows] = turned
+
+
+def recolour(batch: Batch, draws: np.ndarray) -> None:
+    """Sorts each 8-bit row's channels by its `draws` [B, 1 + C], and makes a negative of half of them, in place."""
+    for key in batch.keys() & PIXELS:
+        for image, (sign, *ranks) in zip(batch[key], draws, strict=True):
+            image[:] = image.take(np.argsort(ranks), -1) ^ np.uint8(255 * (sign < 0.5))
 
 
 def stack(examples: Sequence[dict[str, Any]]) -> Batch:

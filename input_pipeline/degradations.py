@@ -42,6 +42,7 @@ class Link:
     scale: float = 1  # how many times it shrinks each side
     fixed: bool = False  # whether it may be run once on a whole image, for all of its patches
     shared: str = ""  # see common/data.py
+    any_colours: bool = False  # whether undoing it takes shapes alone, and no knowledge of what colour things are
 
     @functools.cached_property
     def takes(self) -> frozenset[str]:
@@ -190,7 +191,7 @@ def blur(sigma: float = 0.06, pixels: float = 0.0) -> Degradation:
     fix = f"For a width in pixels, write blur(pixels={abs(sigma):g})."
     require(0 < sigma < 1, f"In data.degrade, sigma is a share of the image's side, such as 0.06, not {sigma}. {fix}")
     require(0 <= pixels <= 1000, f"In data.degrade, pixels must be from 0 to 1000, not {pixels}.")
-    return Link(functools.partial(_blur, share=sigma, pixels=pixels), fixed=True)
+    return Link(functools.partial(_blur, share=sigma, pixels=pixels), fixed=True, any_colours=True)
 
 
 def masked_centre(share: float = 0.5) -> Degradation:
@@ -208,17 +209,17 @@ def masked(path: str, holes: str = "white") -> Degradation:
 def downsample(scale: float = 4) -> Degradation:
     """So many times smaller, by Pillow's antialiased bicubic, and rounded to the data's type."""
     require(scale > 1, f"In data.degrade, downsample takes how many times to shrink, such as 4, not {scale}.")
-    return Link(functools.partial(_shrink, scale=scale), scale, fixed=True)
+    return Link(functools.partial(_shrink, scale=scale), scale, fixed=True, any_colours=True)
 
 
 def noise(sigma: Span = 25) -> Degradation:
     """Gaussian, with `sigma` in the files' units, and rounded and clipped to their type."""
-    return Link(functools.partial(_add_noise, sigma=_ends(sigma, "sigma", 0, np.inf, "(5, 50)")))
+    return Link(functools.partial(_add_noise, sigma=_ends(sigma, "sigma", 0, np.inf, "(5, 50)")), any_colours=True)
 
 
 def jpeg(quality: Span = 10) -> Degradation:
     """Saved as libjpeg does by default, with colour at half the resolution, and read again."""
-    return Link(functools.partial(_compress, quality=_ends(quality, "quality", 1, 100, "(10, 40)")))
+    return Link(functools.partial(_compress, quality=_ends(quality, "quality", 1, 100, "(10, 40)")), any_colours=True)
 
 
 def made_from(degrade: Degradation, shape: tuple[int, int, int], values: Values) -> tuple[int, Values]:

@@ -20,7 +20,7 @@ from common.errors import require
 from common.log import log
 from input_pipeline import bad_files
 from input_pipeline.buckets import bucket_at, scaled_batch_size
-from input_pipeline.dataset import Dataset, orient
+from input_pipeline.dataset import Dataset, orient, recolour
 from input_pipeline.images import CENTRE, BadFile, Shape
 from input_pipeline.patches import Example
 from input_pipeline.pool import Pool
@@ -30,7 +30,7 @@ from input_pipeline.sources.held_out import name_hash
 ENDLESS = 2**40  # steps
 MOST_PATCHES = 5000  # that stand for a whole split, unless it has more images
 PATCHES_OF_ONE = 8  # that a sample takes at least from an image which has to be decoded for it
-_ORDER, _AUGMENTATION, _STAND_INS, _TURNS, _DEGRADATION, _POOL, _FIXED = range(1, 8)  # streams of random numbers
+_ORDER, _AUGMENTATION, _STAND_INS, _TURNS, _DEGRADATION, _POOL, _FIXED, _COLOURS = range(1, 9)  # random streams
 
 
 def _start_worker(worker: int, workers: int) -> None:
@@ -152,6 +152,10 @@ def train_batches(
                     lambda i: (seed, _STAND_INS, step, int(mine[i])),
                 )
         orient(batch, flips, turns)
+        if dataset.recolour:
+            recolour(
+                batch, np.random.default_rng([seed, _COLOURS, step]).random((size, 1 + dataset.spec.channels))[mine]
+            )
         return dataset.finish(batch, ((seed, _DEGRADATION, step, row) for row in mine.tolist())), bad
 
     def batches() -> Generator[Batch, None, None]:

@@ -234,6 +234,8 @@ def with_degradation(dataset: Dataset, data: ConfigDict) -> Dataset:
     spec = DataSpec(spec.height, spec.width, spec.channels, (), chain.channels, False, spec.values, chain.values)
     spec = dataclasses.replace(spec, scale=chain.scale, shared=chain.shared)
     dataset = dataclasses.replace(dataset, spec=spec, degrade=chain, settings=f"{dataset.settings} {data.degrade}")
+    if data.recolour and spec.channels in (1, 3) and spec.values.is_bytes and spec.values.kind != "ids":
+        dataset = dataclasses.replace(dataset, recolour=all(stage.link.any_colours for stage in chain.stages))
     if not dataset.patches:
         return dataset
     patches = dataset.patches.degraded(chain, spec)

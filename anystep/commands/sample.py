@@ -1,6 +1,7 @@
 """`sample`: images from a workdir, as a folder of files, one picture or one .npz."""
 
 import collections
+import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,9 +12,10 @@ import tqdm
 from etils import epath
 
 from anystep import runs
+from bridge.method import like_target
 from bridge.model import Model as BridgeModel
 from bridge.model import Settings, Source
-from bridge.windows import Picture, Size
+from bridge.windows import Picture, Size, all_of
 from common.config import sides
 from common.data import Batch
 from common.errors import at_most, require
@@ -46,6 +48,7 @@ def run(
     mean: bool,
     spread: int | None,
     tile: int | None,
+    before: bool,
     accept_changed_data: bool,
     **options: Any,
 ) -> None:
@@ -53,7 +56,8 @@ def run(
     suffix = output.path.suffix.lower()
     require(steps is None or len(steps) == 1, "sample takes one number as --steps.")
     require(suffix == ".png" or not trace, "--trace writes one picture. Give an --out that ends in .png.")
-    require(not (trace and (mean or spread)), "--trace follows one draw. Leave out --mean and --spread.")
+    require(suffix == ".png" or not before, "--before writes one picture. Give an --out that ends in .png.")
+    require(not (trace and (mean or spread or before)), "--trace follows one draw. Give it alone.")
     require(
         suffix == ".png" or not files.is_image(out), f"sample writes no {suffix}. Give a .png, an .npz or a folder."
     )
@@ -79,7 +83,7 @@ def run(
         wanted = (model.request(source) for _, source in _checked(model, named) for _ in range(repeats))
         total = len(found) * repeats if found else None
     else:
-        for flag, given in {"sources": sources, "mean": mean, "spread": spread, "tile": tile}.items():
+        for flag, given in {"sources": sources, "mean": mean, "spread": spread, "tile": tile, "before": before}.items():
             require(not given, f"Only a bridge takes --{flag}. This model generates from noise, so leave it out.")
         wanted, total = _tim_requests(model, labels, prompts, count)
     if trace:
@@ -93,6 +97,7 @@ def run(
     batches: Iterator[Batch]
     if isinstance(model, BridgeModel):
         batches = _translated(model, _checked(model, named), repeats, made, spread, drawn)
+        batches = (x | {"image": [_beside_its_source(model, x)]} for x in batches) if before else batches
     else:
         restore = model.run.data.values.restore
         batches = (x | {"image": list(map(restore, x["generated"]))} for x in model.generate(wanted, **options))
@@ -106,7 +111,7 @@ def run(
     else:
         settings = options | {"workdir": workdir, "checkpoint_step": model.step, "scale": model.run.data.scale}
         if isinstance(model, BridgeModel):
-            settings |= {"mean": mean, "spread": spread, "tile": tile, "scale": model.run.data.scale}
+            settings |= {"mean": mean, "spread": spread, "tile": tile}
         written = outputs.write_files(output, batches, model.run.data.values, settings)
     log.info("Wrote %d images to %s.", written, output.path)
 
@@ -180,10 +185,16 @@ def _translated(
     for image in model.results(sources(), settings, own_units=True):
         number, name, source, repeat = waiting.popleft()
         own_name = f"{name}_{repeat:0{len(str(repeats - 1))}d}" if repeats > 1 else name
-        batch: Batch = {"name": [own_name], "image": [image], "source_id": [number]}
+        batch: Batch = {"name": [own_name], "image": [image], "source_id": [number], "source": source}
         if draws and not repeat:
             batch["spread"] = {name: model.spread_of(source, number, draws, drawn, own_units=True)}
         yield batch
+
+
+def _beside_its_source(model: BridgeModel, batch: Batch) -> np.ndarray:
+    data, source = model.run.data, batch["source"]
+    untouched = like_target(source.picture.resized(source.size, all_of(source.size)), data.channels)
+    return np.hstack([dataclasses.replace(data.values, ids=()).restore(untouched), *batch["image"]])
 
 
 def _with_progress(batches: Iterator[Batch], total: int | None) -> Iterator[Batch]:

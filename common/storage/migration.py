@@ -15,6 +15,7 @@ _ADDED = {
     "tim": {"autoencoder_precision": "float32"},
     "bridge": {"detail_network": "local(channels=32, blocks=2, patch=4)"},
 }
+_AUGMENTATION = {"turn": False, "recolour": False}
 _UNIT_CLOCK = {"mean": -0.4, "std": 1.0}
 _OBJECTIVE = {
     **{"diffusion_share": 0.5, "consistency_share": 0.1, "cosine_weight": 1.0, "adaptive_power": 1.0},
@@ -120,7 +121,7 @@ def run_from_1(stored: dict[str, Any]) -> dict[str, Any]:
     if config.get("pipeline") not in tuple(FIELDS):
         return stored
     added = {"loss_terms": "none"} | _ADDED[config["pipeline"]]
-    config = _bound(added | config) | {"data": _bound(_DATA_RULES | _PIXEL_FIELDS | {"turn": False} | config["data"])}
+    config = _bound(added | config) | {"data": _bound(_DATA_RULES | _PIXEL_FIELDS | _AUGMENTATION | config["data"])}
     if config.get("sampler") == "auto":
         config |= _bound({"sampler": _automatic_sampler(config)})
     if own := sorted(config.keys() - FIELDS[config["pipeline"]].keys() - {"data"}):

@@ -38,7 +38,7 @@ def folder(tmp_path_factory, offline):
         target.save(folder / "large" / f"{name}.png"), target.save(folder / "photos" / "val" / f"{name}.png")
         target.crop((0, 0, width // 4 * 4, height // 4 * 4)).reduce(4).save(folder / "small" / f"{name}_x4.png")
     PHOTO.crop((0, 0, 64, 64)).save(folder / "photos" / "train" / "one.png")
-    fields = {"network": "local(channels=8, blocks=1)", "loss_terms": "none", "precision": "float32", "batch_size": 4}
+    fields = {"network": "local(channels=8, blocks=1)", "loss_terms": "none", "precision": "float32", "batch_size": 16}
     fields |= {"data.image_size": 16, "evaluate_every": 4, "evaluate_steps": (1, 2)}
     library.train("bridge_restore", folder / "run", folder / "photos", **runs.SMALL | fields)
     return folder
@@ -118,3 +118,12 @@ def test_mistakes_are_refused_in_one_line(evaluate, flags, message):
 def test_names_match_without_an_ending_that_a_side_shares(sources, targets, expected):
     found = partners.matched(*({name: name for name in side.split()} for side in (sources, targets)))
     assert [target for _, target in found.values()] == expected.split()
+
+
+def test_a_picture_has_the_enlarged_source_before_its_result(anystep, folder, tmp_path):
+    flags = "sample", f"--workdir={folder / 'run'}", f"--sources={folder / 'small' / 'bird_x4.png'}", "--mean"
+    assert anystep(*flags, f"--out={tmp_path / 'after.png'}") == 0
+    assert anystep(*flags, f"--out={tmp_path / 'both.png'}", "--before") == 0
+    before = Image.open(folder / "small" / "bird_x4.png").resize(SIZES["bird"], Image.Resampling.BICUBIC)
+    expected = np.hstack([before, Image.open(tmp_path / "after.png")])
+    np.testing.assert_array_equal(Image.open(tmp_path / "both.png"), expected)

@@ -226,3 +226,13 @@ def test_what_does_not_go_with_patches(tmp_path, write, noise, config, patches):
     known = dataclasses.replace(patches(tmp_path / "data").spec, scale=4.0)
     with pytest.raises(UserError, match="the run is ×4"):
         opening.open_dataset(config(tmp_path / "data", fit="patches", degrade="downsample(2)"), known=known)
+
+
+@pytest.mark.parametrize(("degrade", "colours"), [("downsample(2)", 12), ("greyscale", 1), ("masked_centre", 1)])
+def test_recolouring_keeps_pairs_alike_and_spares_tasks_that_need_true_colours(
+    tmp_path, write, patches, degrade, colours
+):
+    write("a.png", np.full((32, 32, 3), (10, 20, 30), np.uint8))
+    batch = joined(batches(patches(tmp_path, degrade=degrade, recolour=True), 8))
+    assert len(np.unique(batch["image"][:, 0, 0], axis=0)) == colours
+    assert colours == 1 or (batch["source"] == batch["image"]).all()
