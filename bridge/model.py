@@ -56,7 +56,7 @@ class Model(model.Model[BridgePipeline]):
         self,
         sources: Iterable[ArrayLike],
         *,
-        steps: int = 4,
+        steps: int | None = None,
         seed: int = 0,
         mean: bool = False,
         size: Size | None = None,
@@ -96,7 +96,7 @@ class Model(model.Model[BridgePipeline]):
         sources: Iterable[ArrayLike],
         draws: int = 8,
         *,
-        steps: int = 4,
+        steps: int | None = None,
         seed: int = 0,
         size: Size | None = None,
         tile: int | None = None,
@@ -132,7 +132,7 @@ class Model(model.Model[BridgePipeline]):
 
     def settings(
         self,
-        steps: int,
+        steps: int | None,
         seed: int,
         size: Size | None,
         sampler: str | None,
@@ -145,6 +145,7 @@ class Model(model.Model[BridgePipeline]):
         require(tiled or tile is None, "Only a patch model works in tiles. Leave out the tile, or give a size instead.")
         valid = tile is None or isinstance(tile, numbers.Integral) and tile > 0
         require(valid, f"tile must be a positive number of pixels, not {tile}.")
+        steps = self.pipeline.default_steps if steps is None else steps
         steps, sampler = (1, MEAN) if mean else (steps, sampler)
         return Settings(self.knobs(steps, seed, size, sampler, guidance), seed, sampler, tile, tiled)
 

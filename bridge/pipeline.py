@@ -38,7 +38,8 @@ class BridgePipeline(Pipeline):
         require(data.source_channels, "A bridge needs pairs. Set --config.data.degrade, or give data with sources.")
         self.bridge = METHODS[config.method](config)
         self.period, self.default_sampler = self.bridge.period, self.bridge.default_sampler
-        self.estimate_every = DETAIL_EVERY if config.method == "residual" else 1
+        if config.method == "residual":  # whose finished draws gain nothing from more steps
+            self.estimate_every, self.default_steps = DETAIL_EVERY, 1
         if config.data.fit == "patches":
             self.largest_side = limits.SIDE
         task = Task(data.channels + data.source_channels, data.channels, (data.height, data.width))

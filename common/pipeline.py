@@ -64,6 +64,7 @@ class Pipeline(abc.ABC):
     blueprint: Blueprint[Network]
     default_sampler: str  # what `auto` means
     downscale = 1  # from an image's side to the network's
+    default_steps = 4  # of sampling
     estimate_every = 1  # the terms see one row in so many
     largest_side = LARGEST_SIDE
     period = 1  # divides every device's microbatch

@@ -57,7 +57,9 @@ def _time_training(run: Run, trainer: Trainer) -> tuple[Row, Params]:
     seconds = timing.typical_seconds(step)
     jax.block_until_ready(state)
     # XLA counts a loop's body once, and one device's share.
-    flops = (executable.cost_analysis() or {})["flops"] * config.accumulate
+    flops = (executable.cost_analysis() or {}).get("flops", 0) * config.accumulate
+    share = flops / seconds / timing.matmul_rate(jnp.dtype(config.precision))
+    counted = {"train_flops_per_step": flops * layout.mesh.size, "share_of_matmul_rate": share} if flops else {}
     return {
         "device": f"{layout.mesh.size} × {jax.devices()[0].device_kind}",
         "precision": config.precision,
@@ -67,8 +69,7 @@ def _time_training(run: Run, trainer: Trainer) -> tuple[Row, Params]:
         "compile_seconds": compile_seconds,
         "peak_memory_bytes": peak_bytes(executable),
         "state_bytes_per_device": trainer.state_bytes_per_device,
-        "train_flops_per_step": flops * layout.mesh.size,
-        "share_of_matmul_rate": flops / seconds / timing.matmul_rate(jnp.dtype(config.precision)),
+        **counted,  # which not every backend does
     }, layout.leave(state.ema)
 
 

@@ -27,7 +27,6 @@ from configs import limits
 from input_pipeline.sources import files
 from tim.model import Model as TimModel
 
-DEFAULT_STEPS = 4
 DEFAULT_COUNT = 64
 TRACED_IMAGES = 8
 
@@ -61,12 +60,13 @@ def run(
     require(
         suffix == ".png" or not files.is_image(out), f"sample writes no {suffix}. Give a .png, an .npz or a folder."
     )
-    options["steps"] = runs.whole_numbers(steps, "steps")[0] if steps else DEFAULT_STEPS
+    options["steps"] = runs.whole_numbers(steps, "steps")[0] if steps else None
     options["size"] = sides(size, "--size") if size else None
     (output.require_replaceable_file if suffix in (".png", ".npz") else output.require_replaceable)()
     if spread and suffix == ".png":
         outputs.spread_beside(output).require_replaceable_file()
     model = runs.open_model(workdir, overrides)
+    options["steps"] = options["steps"] or model.pipeline.default_steps
 
     wanted: Iterator[Batch]
     if isinstance(model, BridgeModel):

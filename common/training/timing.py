@@ -30,5 +30,6 @@ def typical_seconds(call: Callable[[], object], budget: float = 2.0) -> float:
 def matmul_rate(dtype: DTypeLike) -> float:
     """One device's FLOP/s on a large square product."""
     side = 2048 if jax.default_backend() == "cpu" else 8192
-    x, product = jnp.ones((side, side), dtype), jax.jit(lambda a, b: matmul(a, b, dtype).astype(dtype))
+    x = jax.random.normal(jax.random.key(0), (side, side), dtype)  # a GPU is faster on constants than on real data
+    product = jax.jit(lambda a, b: matmul(a, b, dtype).astype(dtype))
     return 2 * side**3 / typical_seconds(lambda: product(x, x), budget=0.5)
