@@ -139,9 +139,8 @@ def folder(path: str, degrade: str, condition: str, split_rule: str, patches: bo
     if degrade == "auto":
         listing, columns = pairing.find_pairs(contents, tables, split_rule)
         return listing.noting(*_left_out(contents, tables, _Conditions(columns=columns)))
-    if patches and degrade != "none":  # or its damaged images would be taught as clean ones
-        ways = "Add --config.data.degrade=auto to train on them, or set data.source to the targets' folder."
-        require(not pairing.has_pairs(contents), f"{path} has its own pairs, which data.degrade would not use. {ways}")
+    if patches and degrade != "none":
+        pairing.require_no_pairs(contents)
     names, files, places = list(contents.images), list(contents.images.values()), _places(contents, tables, split_rule)
     parts = splits.divide(names, places, path)
     if partners := pairing.only_partners(tables):

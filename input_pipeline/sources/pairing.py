@@ -125,6 +125,15 @@ def has_pairs(contents: Contents) -> bool:
     return bool(sides and not sides[0].keys().isdisjoint(sides[1]))
 
 
+def require_no_pairs(contents: Contents) -> None:
+    """Or a data.degrade would teach their damaged images as clean ones."""
+    cause = f"{contents.path} has its own pairs, which data.degrade would not use."
+    other = "or set data.source to the targets' folder"
+    require(not has_pairs(contents), f"{cause} Add --config.data.degrade=auto to train on them, {other}.")
+    if guess := suggestions.named_pairs(contents):
+        raise UserError(f"{cause} To train on {guess.source} → {guess.target} and the rest, give {guess.flag} {other}.")
+
+
 def unused_pairs(contents: Contents, train: Collection[str]) -> list[str]:
     """A note, where both sides of a folder's pairs are taken as images. `train` has the names that are trained on."""
     fix = "For one side alone, set data.source to a folder with only that."

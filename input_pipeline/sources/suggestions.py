@@ -128,6 +128,16 @@ def guess_pairs(root: str, files: Sequence[str], sources: Collection[str] = (), 
     return Guess(flag, best[0][1], best[1][1])
 
 
+def named_pairs(contents: Contents) -> Guess | None:
+    """Those whose paths say which is the source and which the target, as DIV2K_LR/X4/1x4 and DIV2K_HR/1 do."""
+    files = sorted(contents.relative())
+    said = {word for path in {*map(folder_of, files), *files[:TRIED_ON]} for word in words(path)}
+    if not (said & SOURCE and said & TARGET and (guess := guess_pairs(str(contents.root), files, shown=contents.path))):
+        return None
+    source, target = set(words(guess.source)), set(words(guess.target))
+    return guess if (source - target) & SOURCE and (target - source) & TARGET else None
+
+
 def _looks_joined(file: str) -> bool:
     with contextlib.suppress(BadFile):
         height, width = upright_shape(ImageFile(file))

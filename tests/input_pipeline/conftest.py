@@ -11,7 +11,7 @@ from input_pipeline import decoding, loader, opening
 DEFAULTS = {"degrade": "none", "image_size": 8, "channels": 0, "fit": "crop", "flip": False, "buckets": (),
             "held_out_share": 0.0, "workers": 0, "layout": "", "splits": "auto", "condition": "auto",
             "rules": 2, "pixels": "auto", "source_pixels": "auto", "value_range": (),
-            "source_value_range": (), "turn": False}  # fmt: skip
+            "source_value_range": (), "turn": False, "recolour": False}  # fmt: skip
 
 
 @pytest.fixture

@@ -121,6 +121,23 @@ def test_pairs_of_other_ratios_are_refused_by_name(tmp_path, write, noise, patch
         patches(tmp_path, degrade="downsample(4)")
 
 
+@pytest.mark.parametrize(
+    ("source", "target"), [("DIV2K_train_LR_bicubic/X4/{}x4", "DIV2K_train_HR/{}"), ("img_{}_LR", "img_{}_HR")]
+)
+def test_small_images_are_not_taught_as_targets(source, target, tmp_path, write, noise, patches):
+    for name in "0001", "0002", "0003":
+        write(target.format(name) + ".png", noise(32, 32, 3)), write(source.format(name) + ".png", noise(8, 8, 3))
+    with pytest.raises(UserError, match="its own pairs") as error:
+        patches(tmp_path, degrade="downsample(4)")
+    assert patches(str(error.value).split('"')[1], degrade="auto").spec.scale == 4
+
+
+def test_a_word_for_a_side_makes_no_pairs(tmp_path, write, noise, patches):
+    for name in "low_tide_1", "high_street_2", "beach_1", "beach_2":
+        write(f"{name}.png", noise(32, 32, 3))
+    assert len(patches(tmp_path, degrade="downsample(4)")) == 4
+
+
 @pytest.mark.parametrize("degrade", ["none", "downsample(2)", "downsample(2) + noise(1)"])
 def test_small_images_are_mirrored_and_named(tmp_path, write, patches, degrade):
     write("tiny.png", chart(4, 12))
