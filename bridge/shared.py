@@ -9,6 +9,7 @@ from common.values import Values
 GREY_LEVEL = 2 / 255
 MARGIN = 32  # pixels around a block in which its holes are followed
 SMALLEST_HOLE, SURE_HOLE = 4, 1024  # pixels
+CHANCE_SPECKS = 8  # in a block, beyond those that the nearby greys account for
 
 
 def kept(shared: str, made: np.ndarray, source: Picture, size: Size, window: Window) -> np.ndarray:
@@ -52,6 +53,10 @@ def _holes(image: np.ndarray, values: Values) -> np.ndarray:
     labels, count = ndimage.label(grey, np.ones((3, 3)))
     jumps = ndimage.maximum_filter(np.where(grey, 0, np.abs(image).max(-1)), 3)[grey] / GREY_LEVEL
     area, rim, jump = (np.bincount(labels[grey], weights, count + 1) for weights in (None, jumps > 0, jumps))
+    # Dead pixels show in their number: by chance, mid-grey is no more common than the two levels on either side.
+    nearby = np.count_nonzero((np.abs(image) < 2.6 * GREY_LEVEL).all(-1) & ~grey)
+    if np.count_nonzero(area[1:] < SMALLEST_HOLE) > nearby / 2 + CHANCE_SPECKS:
+        return grey
     stands_out = jump >= rim * (3 + 64 / area.clip(min=1))  # in grey levels; the smaller, the more it takes
     return ((area >= SURE_HOLE) | (area >= SMALLEST_HOLE) & stands_out)[labels]
 

@@ -7,6 +7,7 @@ import numpy as np
 from bridge import shared
 from bridge.windows import BLOCK, Picture, Size, Window, all_of, blocks, resized_whole
 from common.choices import parse_sum
+from common.data import LUMA
 from common.errors import require
 from common.pipeline import LARGEST_SIDE
 from common.storage.workdir import Run
@@ -14,6 +15,7 @@ from common.storage.workdir import Run
 IN_PIXELS = {"noise", "jpeg", "downsample", "blur(pixels)"}  # degradations that shrinking a source would undo
 ALIKE = IN_PIXELS | {"blur"}
 SMALL_CHANGE = 0.35  # of the source's standard deviation
+GREY = 0.03  # the most by which the channels of a grey picture differ
 
 
 def degradations(run: Run) -> set[str]:
@@ -68,13 +70,17 @@ def enlarged(
     answer = Picture(made - seen if as_change else made, run.data.values)
     for window in blocks(all_of(size), size, 4 * BLOCK):
         part = answer.resized(size, window)
-        part = (part + source.resized(size, window)).clip(-1, 1) if as_change else part
+        part = (part + source.resized(size, window) if as_change else part).clip(-1, 1)
         yield window, shared.kept(run.data.shared, part, source, size, window)
 
 
 def _alike(run: Run, made: np.ndarray, seen: np.ndarray) -> bool:
     """Whether the target is the source, mended, and so has the detail that was too fine for the network to see."""
     data = run.data
-    if data.shared or made.shape != seen.shape or "ids" in (data.values.kind, data.source_values.kind):
+    if data.shared or "ids" in (data.values.kind, data.source_values.kind):
         return False
-    return degradations(run) <= ALIKE or np.square(made - seen).mean() < SMALL_CHANGE**2 * seen.var((0, 1)).mean()
+    if made.shape == seen.shape and degradations(run) <= ALIKE:
+        return True
+    if made.shape[-1] == 3 and seen.shape[-1] in (1, 3) and np.ptp(seen, axis=-1).max() < GREY:
+        made, seen = made @ np.array(LUMA, np.float32)[:, None], seen[..., :1]  # adding colour changes no detail
+    return made.shape == seen.shape and np.square(made - seen).mean() < SMALL_CHANGE**2 * seen.var((0, 1)).mean()

@@ -113,11 +113,13 @@ class Picture:
             edges.append((start - first, stop - first))
         ((top, bottom), (left, right)), part = edges, self.pixels[tuple(spans)]
         box, (height, width) = (left, top, right, bottom), size_of(block)
-        if part.dtype == np.uint8 and self.values.is_bytes and (part.shape[-1] in (1, 3) or self.values.alpha):
-            image = Image.fromarray(part[..., 0] if part.shape[-1] == 1 else part)
-            return np.atleast_3d(np.asarray(image.resize((width, height), BICUBIC, box)))
-        part = self._scaled(part)
-        return _planes(part, (height, width), box).clip(min(part.min(), -1), max(part.max(), 1))
+        if part.dtype == np.uint8 and self.values.is_bytes:
+            if part.shape[-1] == 3:
+                return np.asarray(Image.fromarray(part).resize((width, height), BICUBIC, box))
+            return _planes(part, (height, width), box)
+        enlarged = _planes(part := self._scaled(part), (height, width), box)
+        # In training, only 8 bits cut off the ringing at an edge.
+        return enlarged.clip(min(part.min(), -1), max(part.max(), 1)) if self.values.is_bytes else enlarged
 
     def _scaled(self, pixels: np.ndarray) -> np.ndarray:
         return self.values.scale(pixels) if self.own_units else pixels.astype(np.float32, copy=False)

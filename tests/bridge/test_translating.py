@@ -27,6 +27,7 @@ from common.storage.workdir import Run
 from common.values import Values
 from configs import base
 from input_pipeline import images
+from input_pipeline.resizing import resized
 from input_pipeline.sources import files
 
 PHOTO = photographs.astronaut()
@@ -211,3 +212,29 @@ def test_only_a_bridge_takes_these(flag, anystep, tmp_path, monkeypatch, capsys)
     monkeypatch.setattr(runs, "open_model", lambda *arguments: object())
     assert anystep("sample", "--workdir=run", f"--out={tmp_path}/out", f"--{flag}") == 2
     assert f"Only a bridge takes --{flag[:4]}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("values", [Values(alpha=True), Values(dtype="uint16", ranges=((0, 255),) * 4)])
+def test_opacity_and_measurements_are_enlarged_as_in_training(values):
+    pixels = np.dstack([PHOTO[:20, :30], 255 * (RANDOM.random((20, 30)) < 0.5)]).astype(values.dtype)
+    trained = to_float(resized(values.for_batch(pixels)[None], (40, 60), values)[0])
+    np.testing.assert_allclose(Picture(pixels, values, True).resized((40, 60), all_of((40, 60))), trained, atol=1e-5)
+
+
+@pytest.mark.parametrize("photo", [PHOTO[:200, :200], photographs.camera()[300:, 300:, None]])
+def test_dead_pixels_are_holes(photo):
+    dead = RANDOM.random((*photo.shape[:2], 1)) < 0.05
+    source = Picture(np.where(dead, np.uint8(128), photo), Values(), True)
+    found = shared.holes(source, source.size, all_of(source.size))
+    assert found[dead].all() and (source.pixels[found[..., 0]] == 128).all()
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_colouriser_of_inexact_greys_keeps_their_detail(channels):
+    """As when its sources were JPEGs, so that the run does not know that they share the luminance."""
+    run = model_of(fit="crop", degrade="auto", spec={"source_channels": channels}).run
+    grey = 0.5 * to_float(photographs.camera()[100:200, 200:300, None])
+    source, colour = Picture(grey.repeat(channels, -1), Values()), np.float32([0.4, -0.2, 0])
+    seen = whole.fitted(run, 1, source, None)[0]
+    ((_, made),) = whole.enlarged(run, seen + colour, seen, source, source.size)
+    np.testing.assert_allclose(made, grey + colour, atol=1e-4)
