@@ -5,9 +5,11 @@ import dataclasses
 from ml_collections import ConfigDict
 
 from anystep import runs
-from common.choices import Tables, bound, parse_sum
+from bridge.residual import UNFINISHED
+from common.choices import Tables, bound, parse, parse_sum
 from common.devices.parallel import LAYOUTS
 from common.evaluation.features import FEATURES
+from common.networks.local import patch_for
 from common.pipeline import Pipeline
 from common.storage.workdir import Run
 from common.terms import LOSS_TERMS
@@ -29,6 +31,7 @@ _TRAINING_TABLES: Tables = {
     "parallel": LAYOUTS,
     "features": FEATURES,
 }
+_NO_ENTRIES = ("sampler", "auto"), ("sampler", UNFINISHED), ("features", "auto"), ("data.fit", PATCHES)
 
 
 def tables(config: ConfigDict) -> Tables:
@@ -46,6 +49,8 @@ def bound_run(run: Run) -> Run:
         takes_arguments = field != "data.fit"  # whose entries are the functions themselves
         if takes_arguments and not any(key in run.plugins and name not in table for key, name in added.items()):
             fields[field] = bound(table, text, field)
+    scale = run.data.scale if run.config.pipeline == "bridge" else 1
+    fields |= {field: _with_patch(x, scale) for field, x in fields.items() if field.endswith("network")}
     return dataclasses.replace(run.with_fields(**fields), plugins=plugins)
 
 
@@ -55,7 +60,15 @@ def settled(pipeline: Pipeline) -> Run:
     return bound_run(pipeline.run.with_fields(sampler=pipeline.default_sampler if sampler == "auto" else sampler))
 
 
+def _with_patch(network: str, scale: float) -> str:
+    """So that the weights keep their shapes when they are fine-tuned for another scale."""
+    choice = parse(network, "network")
+    if choice.name != "local" or choice.kwargs["patch"]:
+        return network
+    return str(choice._replace(kwargs=choice.kwargs | {"patch": patch_for(scale)}))
+
+
 def _is_choice(field: str, text: str | None) -> bool:
     if field == "data.source":  # a built-in one's only argument is where this machine keeps it
         return text not in opening.BUILT_IN and opening.is_choice(str(text))
-    return bool(text) and (field, text) not in (("sampler", "auto"), ("features", "auto"), ("data.fit", PATCHES))
+    return bool(text) and (field, text) not in _NO_ENTRIES

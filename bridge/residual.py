@@ -7,6 +7,7 @@ shrink with s where the image is flat. The config's loss terms train a third net
 each pixel how much of e to keep and how much to sharpen μ. So a perceptual term moves neither the mean nor the flow.
 """
 
+import dataclasses
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -71,10 +72,9 @@ class Residual(AnyStep):
         super().__init__(config)
         outputs = self.tables["output"]
         self.output = choose({**outputs, "bounded": outputs["image"]}, config.output, "output")  # e has no range
-        self.period, self.is_finished = (
-            DETAIL_EVERY * self.period,
-            parse_sum(config.loss_terms, "loss_terms")[0].name != "none",
-        )
+        self.period *= DETAIL_EVERY
+        self.is_finished = any(term.name != "none" for term in parse_sum(config.loss_terms, "loss_terms"))
+        self.default_sampler = dataclasses.replace(self.method.objective, jump_sampler="deterministic").sampler
 
     @staticmethod
     def network(config: ConfigDict, task: Task, rngs: nnx.Rngs) -> Network:
@@ -108,7 +108,7 @@ class Residual(AnyStep):
 
     def translator(self, name: str) -> Translator:
         is_finished = self.is_finished and name != UNFINISHED
-        flow = super().translator("deterministic" if name == UNFINISHED else name)
+        flow = super().translator(self.default_sampler if name == UNFINISHED else name)
 
         def translate(given: Given, noise: Images | None, keys: Keys, steps: int, loop: Loop) -> Images:
             detail = _for_detail(given, moments := _moments(given))

@@ -32,6 +32,10 @@ def _unfolded(x: Array, patch: int) -> Array:
     return materialised(lines.reshape(count, rows * patch, columns * patch, -1))
 
 
+def patch_for(scale: float) -> int:
+    return 4 if scale >= 4 else 2
+
+
 class Block(nnx.Module):
     def __init__(self, channels: int, task: Task, rngs: nnx.Rngs):
         self.first = Conv(channels, channels, rngs=rngs, dtype=task.dtype, init=lecun)
@@ -59,7 +63,7 @@ class Local(Network):
         at_most(limits.WIDTH, "The local network's width", channels, patch**2)
         require(not task.text_width, "The local network takes no captions. Use a DiT or a UNet.")
         require(not task.feature_layer, "REPA aligns the local network at its end. Set --config.repa_layer=0.")
-        self.stride = patch or (4 if task.scale >= 4 else 2)
+        self.stride = patch or patch_for(task.scale)
         self.reach, self.feature_width = (2 * blocks + 1) * self.stride - 1, channels
         self.dtype, self.remat = task.dtype, task.remat
         self.time = TimeEmbedder(channels, channels, rngs=rngs) if task.has_time else None

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import anystep as library
+from anystep import binding
 from anystep.runs import build, read_config
 from bridge.model import Model
 from common import terms
@@ -18,6 +19,7 @@ from common.pipeline import Context
 from common.sampling.sampler import Samplers
 from common.storage.workdir import Run
 from common.terms import LOSS_TERMS, Prediction, Term
+from common.training import continuing
 from tests import runs
 
 RANDOM = np.random.default_rng(0)
@@ -77,3 +79,26 @@ def test_the_lpips_term_takes_one_row_in_so_many_and_any_channels(monkeypatch):
     estimate = jnp.arange(8.0).reshape(4, 1, 1, 2) * jnp.ones((4, 4, 1))
     prediction, term = Prediction(estimate, 0 * estimate, *[None] * 6), terms.lpips(every=2, stages=3)
     assert (term.loss(prediction, {}).tolist(), term.period) == ([0, 1, 4, 5], 2)
+
+
+def run_of(scale=4.0, **fields):
+    return Run(read_config("bridge_restore", fields), DataSpec(8, 8, 3, (), 3, scale=scale))
+
+
+def test_weights_fit_a_run_that_fine_tunes_them_for_another_scale():
+    parent = build(binding.bound_run(run_of(4.0)))
+    child = build(binding.bound_run(run_of(2.0, network=parent.run.config.network)))
+    assert (parent.stride, child.blueprint.shapes) == (4, build(run_of(4.0)).blueprint.shapes)
+    continuing.check_inheritable(parent.run, child.run)
+
+
+@pytest.mark.parametrize(
+    ("fields", "sampler"),
+    [
+        ({"sampler": "auto"}, "deterministic"),
+        ({"sampler": "auto", "objective": "diffusion"}, "euler"),
+        ({"sampler": "unfinished"}, "unfinished"),
+    ],
+)
+def test_the_sampler_that_a_run_records(fields, sampler):
+    assert binding.settled(build(run_of(**fields))).config.sampler == sampler
