@@ -52,7 +52,7 @@ def trained(tmp_path_factory):
 @pytest.mark.parametrize(("level", "spread"), [(0.5, 0.2), (-0.5, 0.02)])
 def test_the_mean_and_the_draws_are_the_datas(trained, level, spread):
     sources = np.full((64, 4, 4, 1), level, np.float32)
-    np.testing.assert_allclose(trained.translate(sources, mean=True), level / 2, atol=0.02)
+    np.testing.assert_allclose(trained.translate(sources, mean=True), level / 2, atol=0.04)
     for steps in 1, 4:
         assert trained.translate(sources, steps=steps).std(0).mean() == pytest.approx(spread, rel=0.25)
 

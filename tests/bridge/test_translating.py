@@ -1,6 +1,7 @@
 """Geometry, tiles, what is kept of a source, the mean and the spread."""
 
 import dataclasses
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -209,7 +210,7 @@ def test_a_large_png_is_whole_and_signed(tmp_path):
 
 @pytest.mark.parametrize("flag", ["mean", "spread=4", "tile=64"])
 def test_only_a_bridge_takes_these(flag, anystep, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(runs, "open_model", lambda *arguments: object())
+    monkeypatch.setattr(runs, "open_model", lambda *arguments: mock.Mock())
     assert anystep("sample", "--workdir=run", f"--out={tmp_path}/out", f"--{flag}") == 2
     assert f"Only a bridge takes --{flag[:4]}" in capsys.readouterr().err
 
