@@ -14,8 +14,9 @@ demo: .venv/$(DEVICE)
 demo-bridge: .venv/$(DEVICE)
 	$(ANYSTEP) --config=configs/bridge_digits.py --workdir=runs/bridge_digits
 
-# Without the LPIPS term, which would download VGG-16.
+# Without the LPIPS term, which would download VGG-16, and on one GPU, since its batch cannot be split.
 demo-restore: .venv/$(DEVICE)
+	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} \
 	$(ANYSTEP) --config=configs/bridge_restore.py --workdir=runs/restore --config.data.source=photographs \
 		--config.loss_terms=none --config.steps=1500
 	$(ANYSTEP) sample --workdir=runs/restore --mean --before --out=runs/restore/before_and_after.png

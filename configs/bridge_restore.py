@@ -22,7 +22,6 @@ def get_config() -> base.Config:
         method="residual",
         network="local(channels=32, blocks=6)",
         loss_terms="lpips(every=4, stages=3)",
-        sampler="deterministic",
         steps=7000,
         batch_size=16,
         learning_rate=2e-3,
