@@ -8,6 +8,8 @@ os.environ["JAX_PLATFORMS"] = os.environ.get("ANYSTEP_TEST_PLATFORM", "cpu")
 if os.environ["JAX_PLATFORMS"] == "cpu":  # the tests spend far longer compiling than computing
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ["NO_GCE_CHECK"] = "true"  # keeps TFDS off the network
+# As common/pretrained/hub.py does, for the tests that call other libraries' loaders first.
+os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(os.environ.get("HF_HUB_ETAG_TIMEOUT", 10)), 2_000_000))
 _cache = tempfile.TemporaryDirectory()
 os.environ["ANYSTEP_CACHE"] = os.environ.setdefault("ANYSTEP_TEST_CACHE", _cache.name)  # the workers share it
 

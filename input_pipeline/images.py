@@ -152,4 +152,3 @@ def stretch(image: Image.Image, shape: Shape, place: tuple[float, float]) -> Ima
 
 FITS = Table[Image.Image]({"crop": crop, "random_crop": random_crop, "pad": pad, "stretch": stretch, "adm": adm})
 PATCHES = "patches"  # the data.fit that resizes nothing, and so is no function of one image: see patches.py
-FITS.built_in |= {PATCHES}

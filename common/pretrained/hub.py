@@ -10,6 +10,7 @@ from common.errors import UserError, require
 from common.storage.files import read_object
 
 Config = Mapping[str, Any]  # a publisher's config.json
+LONGEST_TIMEOUT = 2_000_000  # seconds; with a longer one, any connection that has to wait overflows epoll
 
 
 def fetch(name_or_folder: str, file_name: str) -> epath.Path:
@@ -28,6 +29,7 @@ def _download(name: str, file_name: str) -> str:
     import huggingface_hub as hub
     from huggingface_hub import constants, errors
 
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, LONGEST_TIMEOUT)
     try:
         if isinstance(cached := hub.try_to_load_from_cache(name, file_name), str):
             return cached

@@ -36,3 +36,9 @@ def test_offline_a_downloaded_file_is_found_and_another_is_refused_in_one_line(m
     assert hub.read_config("facebook/dinov2-small")["hidden_size"] == 384
     with pytest.raises(UserError, match=r"\ACannot get config.json of nobody/nothing .*connection.*\Z"):
         hub.fetch("nobody/nothing", "config.json")
+
+
+def test_an_endless_timeout_is_cut_to_what_a_socket_can_wait(monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 10**9)
+    hub.fetch("facebook/dinov2-small", "config.json")
+    assert 1000 * huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT < 2**31
