@@ -116,8 +116,7 @@ class Model(model.Model[BridgePipeline]):
     def untouched(self, source: ArrayLike, own_units: bool = False) -> np.ndarray:
         """What doing nothing gives: a source [H, W, C] in [−1, 1], with its result's size and channels."""
         picture = self._picture(np.asarray(source), own_units)
-        size = self._result_size(picture)
-        return like_target(picture.resized(size, all_of(size)), self.run.data.channels)
+        return self.enlarged(picture, self._result_size(picture))
 
     def denoise(self, x: ArrayLike, t: ArrayLike, source: ArrayLike) -> Images:
         """The preconditioned, unclipped estimate of x₀ from x = α x₀ + β source + γ z at time t, all [B, H, W, C].
@@ -156,6 +155,10 @@ class Model(model.Model[BridgePipeline]):
             return Source(picture, result, *whole.fitted(self.run, self.pipeline.stride, picture, size))
         rows, columns = (slice(0, side, -(-side // GLANCE)) for side in picture.size)
         return Source(picture, result, picture.read((rows, columns)), None)
+
+    def enlarged(self, picture: Picture, size: Size) -> np.ndarray:
+        """All of a source at its result's `size`, with the target's channels."""
+        return like_target(picture.resized(size, all_of(size)), self.run.data.channels)
 
     def warn_if_unlike(self, source: Source, name: str, warned: set[str]) -> None:
         """Once for each way of differing from the training sources, which it adds to `warned`."""

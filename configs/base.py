@@ -33,9 +33,7 @@ _SHARED = {
     "data.fit": Field("crop", TEXT),  # crop, random_crop, pad, stretch, adm; patches crops without resizing
     "data.flip": Field(False, FLAG),
     "data.turn": Field(False, FLAG),  # quarter turns; with data.flip, all eight orientations
-    "data.recolour": Field(
-        False, FLAG
-    ),  # shuffled channels and negatives, if data.degrade can be undone in any colours
+    "data.recolour": Field(False, FLAG),  # shuffled channels and negatives, where data.degrade allows them
     "data.buckets": Field((), kinds.SHAPES),  # shapes to train at; batch_size then counts images of image_size
     "data.held_out_share": Field(0.05, SHARE),  # if the data has no held-out split of its own
     "data.condition": Field("auto", one_of("auto", "captions", "labels", "folders", "none")),  # auto: the first found

@@ -153,9 +153,8 @@ def train_batches(
                 )
         orient(batch, flips, turns)
         if dataset.recolour:
-            recolour(
-                batch, np.random.default_rng([seed, _COLOURS, step]).random((size, 1 + dataset.spec.channels))[mine]
-            )
+            colours = np.random.default_rng([seed, _COLOURS, step]).random((size, 1 + dataset.spec.channels))
+            recolour(batch, colours[mine])
         return dataset.finish(batch, ((seed, _DEGRADATION, step, row) for row in mine.tolist())), bad
 
     def batches() -> Generator[Batch, None, None]:

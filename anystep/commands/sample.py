@@ -12,10 +12,9 @@ import tqdm
 from etils import epath
 
 from anystep import runs
-from bridge.method import like_target
 from bridge.model import Model as BridgeModel
 from bridge.model import Settings, Source
-from bridge.windows import Picture, Size, all_of
+from bridge.windows import Picture, Size
 from common.config import sides
 from common.data import Batch
 from common.errors import at_most, require
@@ -193,7 +192,7 @@ def _translated(
 
 def _beside_its_source(model: BridgeModel, batch: Batch) -> np.ndarray:
     data, source = model.run.data, batch["source"]
-    untouched = like_target(source.picture.resized(source.size, all_of(source.size)), data.channels)
+    untouched = model.enlarged(source.picture, source.size)
     return np.hstack([dataclasses.replace(data.values, ids=()).restore(untouched), *batch["image"]])
 
 
