@@ -68,7 +68,7 @@ class AnyStep:
             f = samplers.conditioned(self.transition(given), given.condition)
             return samplers.sample(sampler, self.method.transport, f, noise, step_keys, steps, loop, given.normal)
 
-        return Translator(sampler.calls, translate)
+        return Translator(sampler.calls, translate, 1, 1 + sampler.remembers, sampler.default_steps)
 
     def mean(self, given: Given) -> Images:
         """E[x₀ | y]: the estimate of x₀ at τ = r = 1, where u says nothing of it. The noise is at its own mean."""

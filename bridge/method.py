@@ -23,6 +23,8 @@ class Translator(NamedTuple):
     calls: Callable[[int], int]  # the network calls that it makes when asked for so many
     translate: Callable[[Given, Images | None, Keys, int, Loop], Images]  # from this noise, in so many calls
     calls_per_step: int = 1  # of the loop, at most
+    carried: int = 1  # the arrays in the loop's state
+    default_steps: int = 4
 
 
 def like_target[Pixels: (Array, np.ndarray)](source: Pixels, channels: int) -> Pixels:

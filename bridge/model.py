@@ -144,7 +144,7 @@ class Model(model.Model[BridgePipeline]):
         require(tiled or tile is None, "Only a patch model works in tiles. Leave out the tile, or give a size instead.")
         valid = tile is None or isinstance(tile, numbers.Integral) and tile > 0
         require(valid, f"tile must be a positive number of pixels, not {tile}.")
-        steps = self.pipeline.default_steps if steps is None else steps
+        steps = self.pipeline.chosen_sampling(sampler).default_steps if steps is None else steps
         steps, sampler = (1, MEAN) if mean else (steps, sampler)
         return Settings(self.knobs(steps, seed, size, sampler, guidance), seed, sampler, tile, tiled)
 

@@ -38,8 +38,8 @@ class BridgePipeline(Pipeline):
         require(data.source_channels, "A bridge needs pairs. Set --config.data.degrade, or give data with sources.")
         self.bridge = METHODS[config.method](config)
         self.period, self.default_sampler = self.bridge.period, self.bridge.default_sampler
-        if config.method == "residual":  # whose finished draws gain nothing from more steps
-            self.estimate_every, self.default_steps = DETAIL_EVERY, 1
+        if config.method == "residual":
+            self.estimate_every = DETAIL_EVERY
         if config.data.fit == "patches":
             self.largest_side = limits.SIDE
         task = Task(data.channels + data.source_channels, data.channels, (data.height, data.width))
@@ -72,7 +72,9 @@ class BridgePipeline(Pipeline):
     def sampling(self, sampler: str, size: tuple[int, int]) -> Sampling:
         """A request with a `corner` is a tile, which takes the noise of that place in its image."""
         mean = Translator(lambda asked: 1, lambda given, *unused: self.bridge.mean(given))
-        calls, translate, calls_per_step = mean if sampler == MEAN else self.bridge.translator(sampler)
+        calls, translate, calls_per_step, carried, default_steps = (
+            mean if sampler == MEAN else self.bridge.translator(sampler)
+        )
 
         def generate(params: Params, frozen: Loaded, requests: Batch, keys: Keys, knobs: Knobs, loop: Loop) -> Images:
             given = self._given(params, requests["source"])
@@ -81,8 +83,8 @@ class BridgePipeline(Pipeline):
             return translate(given, requests.get("noise"), keys, knobs.steps, loop)
 
         x = jax.ShapeDtypeStruct((*size, self.run.data.channels), np.float32)
-        state = (x, x) if isinstance(self.bridge, SDB) else x  # SDB also carries its last D
-        return Sampling(generate, calls, state, calls_per_step=calls_per_step)
+        state = (x, x) if carried > 1 else x
+        return Sampling(generate, calls, state, calls_per_step=calls_per_step, default_steps=default_steps)
 
     def reach(self, calls: int) -> int | None:
         """The context, in pixels, that so many calls in a row need, from the start or from any step's state."""

@@ -115,7 +115,7 @@ class Residual(AnyStep):
             e = flow.translate(detail, noise, keys, steps, loop)
             return _finished(detail, moments, e) if is_finished else moments.mean + moments.spread * e
 
-        return flow._replace(translate=translate)
+        return flow._replace(translate=translate, default_steps=1)  # finished draws gain nothing from more
 
     def flow(self, given: Given, target: Images) -> tuple[object, ...]:
         moments = _moments(given)

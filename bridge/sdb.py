@@ -68,7 +68,7 @@ class SDB:
 
             return samplers.sample(sampler, samplers.Bridge(path, denoise, anchor), noise, calls, loop)
 
-        return Translator(sampler.calls, translate, sampler.calls_per_step)
+        return Translator(sampler.calls, translate, sampler.calls_per_step, carried=2)  # x, and the last D
 
     def mean(self, given: Given) -> Images:
         """E[x₀ | y]: the denoiser at the path's end, where x says nothing of x₀. All noise is at its own mean."""

@@ -55,6 +55,7 @@ class Sampling(NamedTuple):
     state: tuple[jax.ShapeDtypeStruct, ...] | jax.ShapeDtypeStruct  # what the steps carry for one image
     decode: Callable[[Params, Images], Images] | None = None  # the frozen `decoder` and latents → images
     calls_per_step: int = 1  # at most
+    default_steps: int = 4
 
 
 class Pipeline(abc.ABC):
@@ -64,7 +65,6 @@ class Pipeline(abc.ABC):
     blueprint: Blueprint[Network]
     default_sampler: str  # what `auto` means
     downscale = 1  # from an image's side to the network's
-    default_steps = 4  # of sampling
     estimate_every = 1  # the terms see one row in so many
     largest_side = LARGEST_SIDE
     period = 1  # divides every device's microbatch

@@ -43,6 +43,7 @@ _SHARED = {
     # The loss of TiM and of the any-step bridge. The defaults differ from PAPER_LOSS as docs/recipe.md measures.
     "transport": Inherited("ot_fm(mean=-0.6, std=1.2)", TEXT),  # see tim/transports.py
     "output": Inherited("bounded", TEXT),  # the picture that f implies; `image` leaves its range free; `direct` is f
+    "top_noise": Field("auto", kinds.NUMBER_OR_AUTO),  # σ / α where jumps start; 0 is the top; see tim/conversion.py
     "objective": Field("improved", TEXT),  # transition, diffusion, consistency, meanflow, ctm, pcm, shortcut
     "derivative": Field("jvp", TEXT),  # or dde(epsilon=0.005)
     "weighting": Field("sqrt('tan')", TEXT),  # reciprocal, soft_min_snr, sqrt, square, uniform; of t, odds or tan

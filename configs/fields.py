@@ -77,6 +77,7 @@ POSITIVE_COUNT = Kind("positive and whole", lambda x: _is_whole(x) and x > 0, _r
 WORKERS = Kind("a count, or -1 to choose one", lambda x: _is_whole(x) and x >= -1, _read_whole)
 NUMBER = Kind("a number that is not negative", lambda x: _is_real(x) and x >= 0, _read_real)
 OPTIONAL_NUMBER = NUMBER._replace(accepts=lambda x: x is None or NUMBER.accepts(x))
+NUMBER_OR_AUTO = Kind(f"auto or {NUMBER.words}", lambda x: x == "auto" or NUMBER.accepts(x), _read_real)
 POSITIVE = Kind("positive", lambda x: _is_real(x) and 0 < x < math.inf, _read_real)
 PERIOD = POSITIVE._replace(read=_read_whole)  # in steps, which a config file may write as 1e3
 PERIOD_OR_NEVER = NUMBER._replace(read=_read_whole)

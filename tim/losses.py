@@ -42,9 +42,11 @@ class Method(NamedTuple):
     weighting: Weighting
 
     @classmethod
-    def of(cls, config: Mapping[str, str]) -> "Method":
-        """From the choices in the config's fields of the same names."""
-        return cls(**{field: choose(table, config[field], field) for field, table in METHOD_TABLES.items()})
+    def of(cls, config: Mapping[str, Any]) -> "Method":
+        """From the choices in the config's fields of the same names, and its `top_noise`."""
+        method = cls(**{field: choose(table, config[field], field) for field, table in METHOD_TABLES.items()})
+        top = config.get("top_noise", 0)
+        return method if top in (0, "auto") else method._replace(transport=method.transport.below(top))
 
 
 def transition_target(transport: Transport, rows: Rows, df_dt: Images) -> Images:

@@ -28,7 +28,7 @@ class Model(model.Model[TimPipeline]):
         *,
         prompts: Sequence[str] | None = None,
         count: int | None = None,
-        steps: int = 4,
+        steps: int | None = None,
         seed: int = 0,
         size: tuple[int, int] | None = None,
         guidance: float | None = None,
@@ -38,7 +38,8 @@ class Model(model.Model[TimPipeline]):
     ) -> np.ndarray:
         """Images [N, H, W, C] in [−1, 1]: one for each label or prompt, or `count` of them with those in a cycle.
 
-        With `own_units` they have the data's type and units instead.
+        `steps` is 4, or 20 for a diffusion model's `multistep` and `ddim`. With `own_units` the images have the
+        data's type and units instead.
 
         `noise` is the standard normal start, [N, H, W, C] or of the latents' shape; it also gives N and the size. A
         sampler that draws more noise on the way still takes that from `seed`.
@@ -51,6 +52,7 @@ class Model(model.Model[TimPipeline]):
             count = count or (None if np.size(np.array(prompts if labels is None else labels)) > 1 else rows)
             size = size or (height * self.pipeline.downscale, width * self.pipeline.downscale)
         requests = self._with_noise(self.requests(labels, prompts, count), noise, size)
+        steps = self.pipeline.chosen_sampling(sampler).default_steps if steps is None else steps
         images = np.stack(self.images(requests, steps=steps, seed=seed, size=size, guidance=guidance, sampler=sampler))
         return self.run.data.values.restore(images) if own_units else images
 

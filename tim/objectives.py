@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from common.arrays import Keys, PerRow, split_rows, uniform_rows
 from common.choices import Table
 from common.errors import require
-from tim.transports import Clock
+from tim.clocks import Clock
 
 LONGEST_PERIOD = 16
 

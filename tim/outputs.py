@@ -30,7 +30,7 @@ def image(floor: float = 0.05) -> Output:
     require(0 < floor < 1, f"The output's floor must be between 0 and 1, not {floor}.")
 
     def to_f(transport: Transport, raw: Images, x_t: Images, t: PerRow) -> Images:
-        clock = transport.clock
+        clock = transport.clock.whole
         a, b = transport.transition(jnp.maximum(t, clock.time(jnp.asarray(floor))), jnp.full_like(t, clock.low))
         return mix(transport.at(clock.low).alpha / b, raw, -a / b, x_t)
 

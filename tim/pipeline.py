@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ from common.pretrained.dinov2 import PATCH_ENCODERS
 from common.pretrained.text import TEXT_ENCODERS
 from common.storage.workdir import Run
 from common.terms import Loss, Term
-from tim import encoding, repa, samplers
+from tim import conversion, encoding, repa, samplers
 from tim.derivatives import Transition
 from tim.guidance import MODEL_GUIDANCES
 from tim.losses import METHOD_TABLES, Method, transition_loss
@@ -62,6 +62,10 @@ class TimPipeline(Pipeline):
         own = {"network": networks.NETWORKS, "output": OUTPUTS, "sampler": samplers.SAMPLERS}
         frozen = {"autoencoder": AUTOENCODERS, "repa": PATCH_ENCODERS, "text_encoder": TEXT_ENCODERS}
         return {**METHOD_TABLES, **own, **frozen, "model_guidance": MODEL_GUIDANCES}  # type: ignore[dict-item]
+
+    @staticmethod
+    def fitted(run: Run, examples: Iterator[Batch], earlier: Run | None) -> Run:
+        return conversion.fitted(run, earlier)
 
     def own_loss(self, params: Params, batch: Batch, keys: Keys, context: Context) -> Loss:
         config = self.run.config
@@ -110,8 +114,8 @@ class TimPipeline(Pipeline):
             images = self.autoencoder.decode(decoder, latents, self.autoencoder_dtype)
             return images if self.run.data.channels == 3 else images.mean(-1, keepdims=True)
 
-        state = jax.ShapeDtypeStruct(shape, np.float32)
-        return Sampling(generate, chosen.calls, state, decode if self.autoencoder else None)
+        state = chosen.state(jax.ShapeDtypeStruct(shape, np.float32))
+        return Sampling(generate, chosen.calls, state, decode if self.autoencoder else None, 1, chosen.default_steps)
 
     def flow(
         self, params: Params, batch: Batch, keys: Keys, frozen: Loaded

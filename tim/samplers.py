@@ -1,7 +1,7 @@
 """Sampling (Algorithm 2): a rule for one step t → r, and a loop whose length need not be known when it compiles."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +11,21 @@ from jax.typing import ArrayLike
 from common.arrays import Images, Keys, Loop, Normal, Scalar, all_steps, fold_rows, normal_rows
 from common.choices import Table
 from common.errors import require
+from tim.clocks import Clock
 from tim.derivatives import Transition
 from tim.objectives import segment_start
-from tim.transports import Clock, Transport
+from tim.transports import Transport
 
 Count = Scalar | int  # which may be traced
 Interval = tuple[float, float]  # of unit time
 Field = Callable[[Images, Scalar, Scalar], Images]  # the network with its condition given: f(x, t, r)
-Step = Callable[[Transport, Field, Images, Scalar, Scalar, Images], Images]  # (transport, f, x_t, t, r, noise) → x_r
+Step = Callable[[Transport, Field, Any, Scalar, Scalar, Images], Any]  # (transport, f, x_t, t, r, noise) → x_r
+Grid = Callable[[Clock, Count, Count], tuple[Scalar, Scalar]]  # (clock, i, steps) → step i's t and r
+
+
+def _even(clock: Clock, i: Count, steps: Count) -> tuple[Scalar, Scalar]:
+    t, r = (clock.shifted_time(jnp.asarray((steps - j) / steps)) for j in (i, i + 1))
+    return t, r
 
 
 class Sampler(NamedTuple):
@@ -27,6 +34,14 @@ class Sampler(NamedTuple):
     step: Step
     period: int = 1  # the step count must be a multiple of this
     shift: float = 1.0  # below 1, the grid is finer near the data
+    grid: Grid = _even
+    span: Callable[[Transport], Transport] = lambda transport: transport  # on the clock that it runs down
+    remembers: bool = False  # its step takes and gives (x, the last call's velocity)
+    default_steps: int = 4
+
+    def state[Tree](self, x: Tree) -> Tree | tuple[Tree, Tree]:
+        """The shapes that its loop carries, from those of x."""
+        return (x, x) if self.remembers else x
 
     def calls(self, steps: int) -> int:
         """The network calls made when `steps` are asked for: a multiple of the period, and at least one period."""
@@ -52,13 +67,15 @@ def sample(
     >>> sample(deterministic(), ot_fm, lambda x, t, r: (x - 3) / t, jnp.array([[1.0], [-1.0]]), keys, 2).tolist()
     [[3.0], [3.0]]
     """
+    transport = sampler.span(transport)
     clock = transport.with_shift(transport.clock.shift * sampler.shift).clock
 
-    def advance(i: Array, x: Array) -> Array:
-        t, r = (clock.shifted_time((steps - j) / steps) for j in (i, i + 1))
-        return sampler.step(transport, f, x, t, r, normal(fold_rows(keys, i), x.shape[1:]))
+    def advance[Tree](i: Array, state: Tree) -> Tree:
+        t, r = sampler.grid(clock, i, steps)
+        return sampler.step(transport, f, state, t, r, normal(fold_rows(keys, i), noise.shape[1:]))
 
-    x = loop(steps, advance, transport.at(clock.high).sigma * noise)
+    start = transport.at(clock.high).sigma * noise
+    x = loop(steps, advance, (start, jnp.zeros_like(start)))[0] if sampler.remembers else loop(steps, advance, start)
     return x / transport.at(clock.low).alpha  # EDM's x_t is scaled even at the low end
 
 
@@ -76,7 +93,8 @@ def guided[Tree](
     """
 
     def f(x: Images, t: Scalar, r: Scalar) -> Images:
-        inside = (clock.unit(t) >= interval[0] - 1e-6) & (clock.unit(t) <= interval[1] + 1e-6)
+        unit = clock.whole.unit(t)
+        inside = (unit >= interval[0] - 1e-6) & (unit <= interval[1] + 1e-6)
         weight = jnp.where(inside, scale, 1.0)
 
         def add(i: Array, total: Array) -> Array:
@@ -105,6 +123,39 @@ def deterministic() -> Sampler:
 def euler() -> Sampler:
     """x_r = A x_t + B f(x_t, t, t). It asks only for r = t, as a diffusion model's sampler does."""
     return Sampler(lambda transport, f, x, t, r, noise: transport.jump(x, f(x, t, t), t, r))
+
+
+def ddim() -> Sampler:
+    """`euler` over the transport's whole range. On a discrete schedule it takes diffusers' "trailing" steps."""
+
+    def grid(clock: Clock, i: Count, steps: Count) -> tuple[Scalar, Scalar]:
+        if not (ticks := clock.ticks):
+            return _even(clock, i, steps)
+        # Each step has the same whole length, so it may land one tick short of the next one's start.
+        tick = jnp.round((steps - i) * ticks / steps)
+        rounded = tick / ticks, jnp.maximum(tick - ticks // steps, 0) / ticks
+        return jax.tree.map(lambda a, b: jnp.where(steps <= ticks, a, b), rounded, _even(clock, i, steps))
+
+    return euler()._replace(grid=grid, span=lambda x: Transport(x.formula, x.clock.whole), default_steps=20)
+
+
+def multistep(top_noise: float = 80.0) -> Sampler:
+    """Second order at one call a step, from r = t predictions alone, on EDM's grid from σ / α = `top_noise`.
+
+    Any transport is OT-FM for u = x_t / (α + σ) on the clock τ = σ / (α + σ), where du/dτ = ε − x. This is the
+    Adams-Bashforth rule there: each step takes 3/2 of its own velocity, less 1/2 of the one before.
+    """
+
+    def step(transport: Transport, f: Field, state: tuple, t: Scalar, r: Scalar, noise: Images) -> tuple:
+        x_t, earlier = state
+        data, implied_noise = transport.data_and_noise(x_t, f(x_t, t, t), t)
+        (now, now_scale), (then, then_scale) = transport.flow_time(t), transport.flow_time(r)
+        velocity = implied_noise - data
+        inner = (t < transport.clock.high) & (r > transport.clock.low)  # the last step ends on the estimate itself
+        slope = velocity + jnp.where(inner, 0.5, 0) * (velocity - earlier)
+        return then_scale * (x_t / now_scale + (then - now) * slope), velocity
+
+    return Sampler(step, span=lambda transport: transport.below(top_noise), remembers=True, default_steps=20)
 
 
 def stochastic(rho: float = 0.2) -> Sampler:
@@ -168,6 +219,8 @@ SAMPLERS = Table[Sampler](
         "overshoot": overshoot,
         "sde": sde,
         "euler": euler,
+        "ddim": ddim,
+        "multistep": multistep,
         "phased": phased,
     }
 )

@@ -4,21 +4,27 @@ A transport is those four coefficients on a clock. Everything else follows by di
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from common.arrays import Images, Keys, PerRow, normal_rows, per_row, uniform_rows
 from common.choices import Table
-from common.errors import require
+from common.errors import require, unknown
+from tim.clocks import Clock
+from tim.interpolation import curve_through
+from tim.schedules import signal_levels
 
 EARLIEST = 1e-6  # Options 3-6 are singular at t = 0 itself, where nothing ever starts
 LARGEST_DERIVATIVE_WEIGHT = 1e6  # B / ∂B is unbounded as TrigFlow, EDM and Options 1-2 near the full interval
+NOISE_FLOOR, NOISE_ROOT = 0.02, 7  # as in EDM, grids are even in (σ / α + the floor) to the power of 1 / the root
 
 Formula = Callable[[Array], tuple[ArrayLike, ArrayLike, ArrayLike, ArrayLike]]  # t → α, σ, α̂, σ̂
 
@@ -35,36 +41,6 @@ class Coefficients(NamedTuple):
     def determinant(self) -> Array:
         """C = σ̂ α − α̂ σ."""
         return self.sigma_hat * self.alpha - self.alpha_hat * self.sigma
-
-
-@dataclasses.dataclass(frozen=True)
-class Clock:
-    """A range of time, mapped to the unit time in which grids, weights, intervals and the DDE's ε are given."""
-
-    low: float
-    high: float
-    draw: Callable[[Keys], PerRow]  # training times
-    c_noise: Callable[[Array], Array] = lambda t: t  # the time that the network sees
-    warp: Callable[[Array | float], Array] = jnp.asarray  # unit time is linear in warp(t)
-    unwarp: Callable[[Array], Array] = jnp.asarray
-    shift: float = 1.0  # Eq. 48
-
-    def unit(self, t: Array) -> Array:
-        """u = (w(t) − w(low)) / (w(high) − w(low)), where w is `warp`."""
-        return (self.warp(t) - self.warp(self.low)) / (self.warp(self.high) - self.warp(self.low))
-
-    def time(self, unit: Array) -> Array:
-        """The inverse of `unit`, clipped to [low, high]."""
-        t = self.unwarp((1 - unit) * self.warp(self.low) + unit * self.warp(self.high))
-        return jnp.where(unit <= 0, self.low, jnp.where(unit >= 1, self.high, t))
-
-    def shifted_time(self, unit: Array) -> Array:
-        """The time at s u / (1 + (s − 1) u), where s is `shift`. Above 1, it moves times towards the noise."""
-        return self.time(self.shift * unit / (1 + (self.shift - 1) * unit))
-
-    def sample(self, keys: Keys) -> PerRow:
-        """Training times, shifted and inside the range."""
-        return self.shifted_time(self.unit(self.draw(keys)).clip(0, 1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,9 +101,35 @@ class Transport:
         b, rate = self.transition(t, r)[1], _derivative(lambda t: self.transition(t, r)[1], t)
         return jnp.where(r < t, jnp.minimum(jnp.abs(b / rate), LARGEST_DERIVATIVE_WEIGHT), 0)
 
+    def flow_time(self, t: Array) -> tuple[Array, Array]:
+        """τ = σ / (α + σ), and α + σ. Divided by that, x_t is OT-FM's (1 − τ) x + τ ε."""
+        now = self.at(t)
+        return now.sigma / (now.alpha + now.sigma), now.alpha + now.sigma
+
     def with_shift(self, shift: float) -> "Transport":
         """The same coefficients, on a clock with this `shift`."""
         return Transport(self.formula, dataclasses.replace(self.clock, shift=shift))
+
+    def below(self, noise: float) -> "Transport":
+        """The same coefficients, on a clock that ends where σ / α is `noise`, and is even on EDM's grid.
+
+        >>> clock = on_unit_clock(lambda t: (1 - t, t, -1, 1)).below(3.0).clock
+        >>> round(clock.high, 3), clock.whole.high
+        (0.75, 1)
+        """
+        whole = self.clock.whole
+        return Transport(self.formula, whole.through(_times_by_noise(self.formula, whole, noise)))
+
+
+@functools.cache
+def _times_by_noise(formula: Formula, clock: Clock, top: float) -> np.ndarray:
+    with jax.ensure_compile_time_eval():
+        times = clock.time(jnp.linspace(0, 1, 4097) ** 2)
+        now = Transport(formula, clock).at(times)
+        levels = np.asarray(now.sigma / jnp.maximum(now.alpha, 1e-9), float)
+    require(top > levels[0] + NOISE_FLOOR, f"A top noise level of {top} leaves no time to jump over. Raise it.")
+    roots, end = ((x + NOISE_FLOOR) ** (1 / NOISE_ROOT) for x in (levels, min(top, levels[-1])))
+    return np.interp(np.linspace(roots[0], end, 129), roots, np.asarray(times, float))
 
 
 def mix(a: ArrayLike, x: Images, b: ArrayLike, y: Images) -> Images:
@@ -176,6 +178,28 @@ def vp(beta_d: float = 19.9, beta_min: float = 0.1, time_scale: float = 999.0) -
     return Transport(formula, Clock(1e-5, 1, uniform_rows, lambda t: time_scale * t))
 
 
+def ddpm(
+    schedule: str = "linear",
+    beta_start: float = 1e-4,
+    beta_end: float = 0.02,
+    steps: int = 1000,
+    predicts: str = "epsilon",
+    zero_snr: bool = False,
+) -> Transport:
+    """A discrete schedule, joined up: t is the share of its steps that is done. The network sees the step's index."""
+    targets = {"epsilon": lambda a, s: (0, 1), "v_prediction": lambda a, s: (-s, a), "sample": lambda a, s: (1, 0)}
+    if predicts not in targets:
+        raise unknown("prediction", predicts, targets)
+    require(not zero_snr or predicts != "epsilon", "With zero_snr, an epsilon says nothing of the image at the start.")
+    alphas = signal_levels(schedule, beta_start, beta_end, steps, zero_snr)
+
+    def formula(t: Array) -> tuple[Array, Array, ArrayLike, ArrayLike]:
+        alpha, sigma = curve_through(alphas, t), curve_through(np.sqrt(1 - alphas**2), t)
+        return alpha, sigma, *targets[predicts](alpha, sigma)
+
+    return Transport(formula, Clock(0, 1, uniform_rows, lambda t: steps * t - 1, ticks=steps))
+
+
 def ve(sigma_min: float = 0.02, sigma_max: float = 100.0) -> Transport:
     """α = 1 and σ = t, with t log-uniform on [σ_min, σ_max]. The network predicts −ε."""
     require(0 < sigma_min < sigma_max, "ve needs 0 < sigma_min < sigma_max.")
@@ -202,6 +226,7 @@ TRANSPORTS = Table[Transport](
         "edm": edm,
         "vp": vp,
         "ve": ve,
+        "ddpm": ddpm,
         "tim": partial(on_unit_clock, lambda t: (_cos(t), _sin(t), -1, 1)),
         "option_1": partial(on_unit_clock, lambda t: (_cos(t), _sin(t), -jnp.pi / 2 * _sin(t), jnp.pi / 2 * _cos(t))),
         "option_2": partial(on_unit_clock, lambda t: (_cos(t), _sin(t), -_sin(t), _cos(t))),

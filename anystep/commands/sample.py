@@ -65,7 +65,7 @@ def run(
     if spread and suffix == ".png":
         outputs.spread_beside(output).require_replaceable_file()
     model = runs.open_model(workdir, overrides)
-    options["steps"] = options["steps"] or model.pipeline.default_steps
+    options["steps"] = options["steps"] or model.pipeline.chosen_sampling(options.get("sampler")).default_steps
 
     wanted: Iterator[Batch]
     if isinstance(model, BridgeModel):

@@ -120,7 +120,7 @@ def run_from_1(stored: dict[str, Any]) -> dict[str, Any]:
         return stored
     if config.get("pipeline") not in tuple(FIELDS):
         return stored
-    added = {"loss_terms": "none"} | _ADDED[config["pipeline"]]
+    added = {"loss_terms": "none", "top_noise": 0.0} | _ADDED[config["pipeline"]]
     config = _bound(added | config) | {"data": _bound(_DATA_RULES | _PIXEL_FIELDS | _AUGMENTATION | config["data"])}
     if config.get("sampler") == "auto":
         config |= _bound({"sampler": _automatic_sampler(config)})

@@ -98,7 +98,8 @@ def test_dde_agrees_with_jvp_to_second_order(transport, float64):
         return jnp.linalg.norm(dde - exact_derivative(smooth_network, transport, rows))
 
     rows = interior_rows(transport)
-    assert error(rows, 0.004) / error(rows, 0.002) == pytest.approx(4, rel=0.02)
+    tolerance = 0.1 if transport.clock.ticks else 0.02  # a discrete schedule's slopes are differences themselves
+    assert error(rows, 0.004) / error(rows, 0.002) == pytest.approx(4, rel=tolerance)
 
 
 @every_transport
@@ -127,6 +128,8 @@ def test_samplers_reach_the_gaussian(transport, float64):
         (samplers.stochastic(0.5), (2, 7), 0.015),
         (samplers.overshoot(noise_scale=1), (2, 9), 0.015),
         (samplers.sde(0.2), (250,), 0.02),
+        (samplers.ddim(), (500,), 0.015),
+        (samplers.multistep(), (40,), 0.015),
     ):
         run = jax.jit(lambda steps, sampler=sampler: samplers.sample(sampler, transport, f, noise, keys(10_000), steps))
         for x in map(run, step_counts):

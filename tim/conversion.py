@@ -1,0 +1,44 @@
+"""From a model of r = t to an any-step one: when a run is a conversion, and where its jumps start."""
+
+import jax.numpy as jnp
+from ml_collections import ConfigDict
+
+from common.choices import choose
+from common.storage.workdir import Run
+from tim.losses import Method
+from tim.objectives import OBJECTIVES
+from tim.outputs import OUTPUTS
+
+LARGEST_GAIN = 20.0  # of the network's errors, on their way into a one-call image
+
+
+def trains_jumps(config: ConfigDict) -> bool:
+    return choose(OBJECTIVES, config.objective, "objective").diffusion_share < 1
+
+
+def begins_jumps(config: ConfigDict, parent: ConfigDict) -> bool:
+    """Whether a run that starts from the weights of `parent` is the first to train r < t."""
+    return trains_jumps(config) and not trains_jumps(parent)
+
+
+def fitted(run: Run, earlier: Run | None) -> Run:
+    """With a number for `top_noise`. `earlier` is the run that is resumed or fine-tuned.
+
+    An error in a prediction of ε reaches the image σ / α times larger, which is 157 at the top of DDPM's schedule. So
+    the jumps of such a model start lower.
+    """
+    config = run.config
+    if config.top_noise != "auto":
+        return run
+    if not earlier or not trains_jumps(config):
+        return run.with_fields(top_noise=0.0)
+    if trains_jumps(earlier.config):
+        return run.with_fields(top_noise=earlier.config.top_noise)
+    return run.with_fields(top_noise=LARGEST_GAIN if _gain(config) > LARGEST_GAIN else 0.0)
+
+
+def _gain(config: ConfigDict) -> float:
+    """How far the estimate of the image moves with the network's output, at the top of the transport."""
+    transport, output = Method.of(config).transport, choose(OUTPUTS, config.output, "output")
+    t, zero = jnp.full(1, transport.clock.high, float), jnp.zeros((1, 1))
+    return abs(transport.data_and_noise(zero, output(transport, zero + 1, zero, t), t)[0].item())
