@@ -34,5 +34,9 @@ def for_run(run: Run, dataset: Dataset | None, count: int, repeats: int = 1) -> 
     return itertools.islice(itertools.cycle(requests), count)
 
 
+def previewed(run: Run, dataset: Dataset | None) -> list[Batch]:
+    return list(for_run(run, dataset, 20 if run.data.width <= 32 else 8)) if run.config.sample_every else []
+
+
 def needs_data(run: Run) -> bool:
     return bool(run.data.source_channels or run.data.captioned)

@@ -21,10 +21,11 @@ from common.networks.protocol import Condition, Network, Task
 from common.pipeline import Context, Frozen, Knobs, Loaded, Pipeline, Sampling
 from common.pretrained.autoencoders import AUTOENCODERS
 from common.pretrained.dinov2 import PATCH_ENCODERS
+from common.pretrained.lpips import STRIDE
 from common.pretrained.text import TEXT_ENCODERS
 from common.storage.workdir import Run
-from common.terms import Loss, Term
-from tim import conversion, encoding, repa, samplers
+from common.terms import Loss, Term, lpips
+from tim import conversion, encoding, own_paths, repa, samplers
 from tim.derivatives import Transition
 from tim.guidance import MODEL_GUIDANCES
 from tim.losses import METHOD_TABLES, Method, transition_loss
@@ -46,20 +47,23 @@ class TimPipeline(Pipeline):
         self.repa = choose(PATCH_ENCODERS, config.repa, "repa")
         self.text_encoder = choose(TEXT_ENCODERS, config.text_encoder, "text_encoder") if data.captioned else None
         self.model_guidance = choose(MODEL_GUIDANCES, config.model_guidance, "model_guidance")
+        self.paths = None if config.data.source else choose(own_paths.PATHS, config.paths, "paths")
         message = "model_guidance needs labels or captions, and condition_dropout above 0."
         require(run.guidable or not self.model_guidance, message)
 
         self.dtype, self.autoencoder_dtype = jnp.dtype(config.precision), jnp.dtype(config.autoencoder_precision)
         self.downscale = self.autoencoder.stride if self.autoencoder else 1
         self.period, self.default_sampler = self.method.objective.pattern.denominator, self.method.objective.sampler
+        self.period = 1 if self.paths else self.period
         self.milestones = (self.model_guidance.start,) if self.model_guidance else ()
         self.channels = self.autoencoder.channels if self.autoencoder else data.channels
         self.classes = 0 if self.text_encoder else len(data.class_names)
+        self.training_shape = self._shape((data.height, data.width))
         self.blueprint = Blueprint(self._network)
 
     @staticmethod
     def tables(config: ConfigDict) -> Tables:
-        own = {"network": networks.NETWORKS, "output": OUTPUTS, "sampler": samplers.SAMPLERS}
+        own = {"network": networks.NETWORKS, "output": OUTPUTS, "sampler": samplers.SAMPLERS, "paths": own_paths.PATHS}
         frozen = {"autoencoder": AUTOENCODERS, "repa": PATCH_ENCODERS, "text_encoder": TEXT_ENCODERS}
         return {**METHOD_TABLES, **own, **frozen, "model_guidance": MODEL_GUIDANCES}  # type: ignore[dict-item]
 
@@ -70,6 +74,10 @@ class TimPipeline(Pipeline):
     def own_loss(self, params: Params, batch: Batch, keys: Keys, context: Context) -> Loss:
         config = self.run.config
         latent_keys, dropout_keys, loss_keys, network_keys = split_rows(keys, 4)
+        if "x_t" in batch:
+            transport = self.transport(self.training_shape[:2])
+            network = as_transition(networks.as_function(self.blueprint, params), transport, self.output)
+            return own_paths.loss(transport, network, batch, self._condition(batch)._replace(keys=network_keys))
         x = self._data(batch, latent_keys, context.frozen)
         transport, null = self.transport(x.shape[1:3]), self._no_condition(context.frozen, batch, len(x))
         dropped = uniform_rows(dropout_keys) < config.condition_dropout
@@ -92,7 +100,22 @@ class TimPipeline(Pipeline):
     @functools.cached_property
     def terms(self) -> dict[str, Term]:
         aligned = {"repa": repa.term(self.repa, self.run.config.repa_weight, self.dtype)} if self.repa else {}
-        return aligned | super().terms
+        pictures = not self.autoencoder and self.run.data.values.is_bytes and min(self.training_shape[:2]) >= STRIDE
+        weight = self.paths.perceptual if self.paths and pictures else 0
+        return aligned | ({"lpips": lpips(weight)} if weight else {}) | super().terms
+
+    def path_examples(self, teacher: Params, keys: Keys) -> Batch:
+        """The jumps on one path for each key: arrays [jumps, B, ...]."""
+        assert self.paths
+        config, transport = self.run.config, self.transport(self.training_shape[:2])
+        noise_keys, label_keys, dropout_keys, jump_keys = split_rows(keys, 4)
+        drawn = (uniform_rows(label_keys) * self.classes).astype(jnp.int32)
+        labels = {"label": jnp.where(uniform_rows(dropout_keys) < config.condition_dropout, self.classes, drawn)}
+        conditions = self._condition(labels), self._no_condition({}, labels, len(keys))
+        scale = self.paths.guidance or 1.0
+        f = samplers.guided(self.transition(teacher), transport.clock, *conditions, scale, config.guidance_interval)
+        examples = self.paths.examples(transport, f, normal_rows(noise_keys, self.training_shape), jump_keys)
+        return examples | {"label": jnp.broadcast_to(labels["label"], examples["t"].shape)}
 
     def hidden_matrices(self) -> Matrices:
         projector = getattr(self.blueprint.abstract, repa.PROJECTOR) if self.repa else ()
@@ -144,7 +167,7 @@ class TimPipeline(Pipeline):
         return params
 
     def frozen_for_data(self, batch: Batch) -> dict[str, Frozen]:
-        if not self.autoencoder or "latent" in batch:
+        if not self.autoencoder or "latent" in batch or "x_t" in batch:
             return self._empty_caption()
         return self._empty_caption() | {
             "encoder": Frozen(self.autoencoder.load_encoder, self.autoencoder.encoder_shapes)
@@ -172,10 +195,7 @@ class TimPipeline(Pipeline):
 
     def _network(self, rngs: nnx.Rngs) -> Network:
         config, text_width = self.run.config, self.text_encoder.width if self.text_encoder else 0
-        size, layer = (
-            self._shape((self.run.data.height, self.run.data.width))[:2],
-            config.repa_layer if self.repa else 0,
-        )
+        size, layer = self.training_shape[:2], config.repa_layer if self.repa else 0
         task = Task(self.channels, self.channels, size, self.classes, text_width, feature_layer=layer)
         network = networks.build(config.network, task._replace(dtype=self.dtype, remat=config.remat), rngs)
         if self.repa:

@@ -9,7 +9,7 @@ import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
-from anystep import binding, data, requests, runs
+from anystep import binding, data, requests, runs, without_data
 from anystep.commands import evaluate
 from bridge import likeness
 from common.arrays import Params
@@ -25,6 +25,7 @@ from common.training.step import Trainer
 from input_pipeline import loader, summary
 from input_pipeline.dataset import Dataset
 from input_pipeline.sources.listing import Listing
+from tim import conversion
 
 EXAMPLES_FOR_STATISTICS = 2000
 SOURCES_FOR_STATISTICS = 128
@@ -49,20 +50,46 @@ def run(
     earlier = continuing.earlier_run(config, folder)
     if earlier:
         dataclasses.replace(earlier, config=config).require_plugins(binding.tables(config))
+    if without_data.is_asked(config):
+        trainer = _trainer(without_data.described(config, overrides, earlier, has_checkpoint(folder)), earlier, folder)
+        job = without_data.job(trainer, folder, functools.partial(_inherited, trainer.pipeline))
+    else:
+        job = _job_on_data(config, earlier, folder, stored_source, accept_changed_data, listing)
+    if signal := loop.train(job):
+        return 128 + signal
+    if config.sample_every:
+        log.info("Samples at %s steps are in %s.", config.sample_steps, folder / "samples" / "latest.png")
+    return 0
+
+
+def _trainer(run: Run, earlier: Run | None, folder: epath.Path) -> Trainer:
+    pipeline = runs.build(run)
+    pipeline.run = run = binding.settled(pipeline)
+    trainer = Trainer(pipeline)
+    if earlier and has_checkpoint(folder):
+        continuing.check_resumable(folder, binding.bound_run(earlier), run)
+    elif earlier:
+        continuing.check_inheritable(binding.bound_run(earlier), run)
+    return trainer
+
+
+def _job_on_data(
+    config: ConfigDict,
+    earlier: Run | None,
+    folder: epath.Path,
+    stored_source: bool,
+    accept_changed_data: bool,
+    listing: Listing | None,
+) -> loop.Job:
     dataset, held_out, record_data = data.for_training(
         config, folder, stored_source, accept_changed_data, listing, earlier
     )
     spec = _with_source_statistics(dataset, earlier if has_checkpoint(folder) else None)
     examples = requests.examples(dataset, EXAMPLES_FOR_STATISTICS)
-    pipeline = runs.build(runs.pipeline_class(config).fitted(Run(config, spec), examples, earlier))
-    pipeline.run = run = binding.settled(pipeline)
+    trainer = _trainer(runs.pipeline_class(config).fitted(Run(config, spec), examples, earlier), earlier, folder)
+    pipeline, run = trainer.pipeline, trainer.pipeline.run
     pipeline.stored = dataset.constants
-    trainer = Trainer(pipeline)
     _check_data(pipeline, dataset)
-    if earlier and has_checkpoint(folder):
-        continuing.check_resumable(folder, binding.bound_run(earlier), run)
-    elif earlier:
-        continuing.check_inheritable(binding.bound_run(earlier), run)
 
     def batches(start_step: int) -> Generator[Batch, None, None]:
         return loader.train_batches(
@@ -75,8 +102,7 @@ def run(
             process_count=jax.process_count(),
         )
 
-    shown = held_out or dataset
-    preview = list(requests.for_run(run, shown, 20 if run.data.width <= 32 else 8)) if config.sample_every else []
+    preview = requests.previewed(run, held_out or dataset)
 
     def scored() -> Dataset:
         on_train = config.evaluate_split == "train"
@@ -85,11 +111,7 @@ def run(
     scores = evaluate.during_training(run, folder, scored) if config.evaluate_every else lambda model: {}
     inherited = functools.partial(_inherited, pipeline)
     announce = functools.partial(summary.announce, config.data.source, dataset, held_out)
-    if signal := loop.train(loop.Job(trainer, folder, batches, preview, scores, inherited, record_data, announce)):
-        return 128 + signal
-    if config.sample_every:
-        log.info("Samples at %s steps are in %s.", config.sample_steps, folder / "samples" / "latest.png")
-    return 0
+    return loop.Job(trainer, folder, batches, preview, scores, inherited, record_data, announce)
 
 
 def _with_source_statistics(dataset: Dataset, resumed: Run | None) -> DataSpec:
@@ -116,6 +138,8 @@ def _inherited(pipeline: Pipeline) -> Params | None:
         return None
     parent = runs.open_model(folder, {})
     weights = pipeline.inherit(jax.tree.map(np.asarray, parent.params), parent.run.data)
+    if conversion.begins_jumps(pipeline.run.config, parent.run.config):
+        weights = pipeline.blueprint.abstract.ignoring_interval(weights)
     for name, value in weights.items():
         wanted = pipeline.blueprint.shapes.get(name)
         require(

@@ -12,7 +12,7 @@ from common.log import log, log_once
 from configs.base import FIELDS
 
 _ADDED = {
-    "tim": {"autoencoder_precision": "float32"},
+    "tim": {"autoencoder_precision": "float32", "paths": "none"},
     "bridge": {"detail_network": "local(channels=32, blocks=2, patch=4)"},
 }
 _AUGMENTATION = {"turn": False, "recolour": False}

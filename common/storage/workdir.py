@@ -19,6 +19,7 @@ HUB_PREFIX = "hf://"
 WEIGHTS = "weights.safetensors"  # an export or an import has this in place of checkpoints/
 DATA_RECORD = "data.json.gz"
 HELD_OUT_COPY = "held_out.npz"  # of data that was given in Python
+TEACHER = "teacher.safetensors"  # of a conversion without data
 _PARTS = {"format_version": int, "config": dict, "data": dict, "plugins": dict, "step": int}
 
 

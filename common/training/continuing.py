@@ -11,7 +11,7 @@ from common.config import fields_where, override
 from common.errors import UserError, require
 from common.log import log
 from common.storage.ownership import Output
-from common.storage.workdir import DATA_RECORD, HELD_OUT_COPY, WEIGHTS, Run, has_checkpoint, locate, read_run
+from common.storage.workdir import DATA_RECORD, HELD_OUT_COPY, TEACHER, WEIGHTS, Run, has_checkpoint, locate, read_run
 
 
 def check_folder(workdir: epath.Path) -> None:
@@ -22,7 +22,7 @@ def check_folder(workdir: epath.Path) -> None:
     )
     if not (workdir / "config.json").exists():
         fix = "That is another program's, or has lost its config.json. Use a new workdir."
-        ours = "checkpoints", "metrics.jsonl", "samples", HELD_OUT_COPY, DATA_RECORD
+        ours = "checkpoints", "metrics.jsonl", "samples", HELD_OUT_COPY, DATA_RECORD, TEACHER
         Output(workdir, "train", ours, fix).require_new()
     else:
         read_run(workdir)

@@ -39,6 +39,8 @@ from common.training.writers import open_writer
 PROFILED_STEPS = 5
 STOP_CHECK_EVERY = 10  # steps between the hosts' agreeing on whether to stop
 
+Inherited = Callable[[], Params | None]  # the weights to start from
+
 
 class Job(NamedTuple):
     trainer: Trainer
@@ -46,7 +48,7 @@ class Job(NamedTuple):
     batches: Callable[[int], Generator[Batch, None, None]]  # this host's rows, from a given step on
     previewed: list[Batch]  # requests
     evaluate: Callable[[Model], dict[str, float]]
-    inherited: Callable[[], Params | None]
+    inherited: Inherited
     record_data: Callable[[], None]
     announce: Callable[[], None]  # called last, so that a refusal stays one line
 
