@@ -10,7 +10,7 @@
   evaluate     --samples=PATH --reference=PATH [--features=CHOICE] [--sources=PATH]
   inspect      --config=FILE [--out=x.png]       what the data was read as
   prepare      --config=FILE --out=DIR           images → shards of pixels or latents
-  import       --config=FILE --weights=FILE --workdir=DIR      official PyTorch weights
+  import       --weights=NAME_OR_PATH --workdir=DIR [--config=FILE]   a diffusers model, or official PyTorch weights
   export       --workdir=DIR --out=DIR           averaged weights as safetensors, with their config
   benchmark    --config=FILE [--steps=1] [--count=N]           speed and memory of training and sampling
   plan         --config=FILE [--gpus=1] [--count=N] [--out=DIR]   what it needs on H100s, with none at hand
@@ -54,7 +54,7 @@ flags.DEFINE_integer("tile", None, "For a patch model, the side of a tile in the
 flags.DEFINE_string("features", None, "pixels, inception or dinov2.")
 flags.DEFINE_string("samples", None, "A folder or an .npz to score.")
 flags.DEFINE_string("reference", None, "A folder or an .npz to score against, if not the run's data.")
-flags.DEFINE_string("weights", None, "An official checkpoint: .safetensors, .pt or .bin.")
+flags.DEFINE_string("weights", None, "A diffusers model's Hub name or folder, or a .safetensors, .pt or .bin file.")
 flags.DEFINE_string("sweep", None, "A sweep file, or the name of one in configs/sweeps.")
 flags.DEFINE_list("seeds", None, "Repeat the sweep with each of these.")
 flags.DEFINE_bool("accept_changed_data", False, "Go on although the run's data is not what it was.")
@@ -79,7 +79,7 @@ COMMANDS = {
     ),
     "inspect": ("inspect", "config", "out"),
     "prepare": ("prepare", "config out", ""),
-    "import": ("import_weights", "config weights workdir", ""),
+    "import": ("import_weights", "weights workdir", "config"),
     "export": ("export", "workdir out", ""),
     "benchmark": ("benchmark", "config", "steps count"),
     "plan": ("plan", "config", "gpus count out"),
@@ -139,7 +139,7 @@ def main(argv: list[str]) -> int:
 
         config = read_config(options["config"], overrides)
         options["config"] = inheriting(config, overrides) if command in ("prepare", "benchmark", "plan") else config
-    if "config" not in options or command in ("train", "sweep"):
+    if "config" not in options or command in ("train", "sweep", "import"):
         options["overrides"] = overrides
     return importlib.import_module(f"anystep.commands.{module}").run(**options) or 0
 

@@ -11,8 +11,9 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from common.arrays import Params
+from common.arrays import Params, Shapes
 from common.networks.backend import arithmetic
+from common.networks.backend.arithmetic import doubled as doubled
 from common.networks.backend.arithmetic import feature_map as feature_map
 from common.networks.backend.arithmetic import operand as operand
 from common.networks.backend.arithmetic import stream as stream
@@ -68,6 +69,13 @@ class Conv(nnx.Module):
     def __call__(self, x: Array) -> Array:
         return arithmetic.add_bias(arithmetic.convolve(x, self.kernel[...], self.dtype), self.bias[...])
 
+    def halving(self, x: Array, padding: int) -> Array:
+        y = arithmetic.convolve_halving(x, self.kernel[...], self.dtype, padding)
+        return arithmetic.add_bias(y, self.bias[...])
+
+    def doubling(self, x: Array) -> Array:
+        return arithmetic.add_bias(arithmetic.convolve_doubled(x, self.kernel[...], self.dtype), self.bias[...])
+
 
 class SwiGLU(nnx.Module):
     def __init__(
@@ -91,13 +99,15 @@ class SwiGLU(nnx.Module):
 
 
 class TimeEmbedder(nnx.Module):
-    def __init__(self, frequencies: int, width: int, *, rngs: nnx.Rngs, init: nnx.Initializer = xavier):
-        self.frequencies = frequencies
+    def __init__(
+        self, frequencies: int, width: int, *, rngs: nnx.Rngs, init: nnx.Initializer = xavier, shift: float = 0
+    ):
+        self.frequencies, self.shift = frequencies, shift
         self.first = Linear(frequencies, width, rngs=rngs, init=init)
         self.second = Linear(width, width, rngs=rngs, init=init)
 
     def __call__(self, t: Array) -> Array:
-        return self.second(jax.nn.silu(self.first(sinusoids(t, self.frequencies))))
+        return self.second(jax.nn.silu(self.first(sinusoids(t, self.frequencies, self.shift))))
 
 
 class LayerNorm(nnx.Module):
@@ -125,6 +135,11 @@ class GroupNorm(nnx.Module):
         scale, shift = self.scale[...] * (1 + scale), self.bias[...] * (1 + scale) + shift
         return group_norm(y, conv.bias[...], scale, shift, self.groups, self.dtype, self.epsilon)
 
+    def after_sum(self, conv: Conv, x: Array, offset: Array) -> Array:
+        """norm(conv(x) + offset), with that [B, C]."""
+        y, bias = arithmetic.convolve(x, conv.kernel[...], conv.dtype), conv.bias[...] + offset
+        return group_norm(y, bias, self.scale[...], self.bias[...], self.groups, self.dtype, self.epsilon)
+
 
 def relabelled(params: Params, old_labels: Sequence[int], table: str, bias: str) -> Params:
     """`Network.with_classes` for an embedding `table` that is added to a `bias`. Its last row is "no label"."""
@@ -133,14 +148,33 @@ def relabelled(params: Params, old_labels: Sequence[int], table: str, bias: str)
     return params | ({table: rows[np.array([*old_labels, -1])]} if old_labels else {bias: params[bias] + rows[-1]})
 
 
+def held_at_zero(params: Params, embedder: str = "interval") -> Params:
+    """`Network.ignoring_interval` for a `TimeEmbedder` of t − r: it gives for any input what it gave for 0."""
+    if f"{embedder}.first.kernel" not in params:
+        return params
+    first, second = (params[f"{embedder}.{layer}.kernel"] for layer in ("first", "second"))
+    # As sums, since an accelerator rounds the operands of a product. At 0, the cosines are 1 and the sines 0.
+    hidden = jax.nn.silu(first[: len(first) // 2].sum(0) + params[f"{embedder}.first.bias"])
+    value = (hidden[:, None] * second).sum(0) + params[f"{embedder}.second.bias"]
+    return params | {f"{embedder}.second.kernel": jnp.zeros_like(second), f"{embedder}.second.bias": value}
+
+
+def silent_embedder(shapes: Shapes, embedder: str = "interval") -> Params:
+    """The weights of a `TimeEmbedder` that an imported network lacks. It gives 0, and can learn."""
+    own: dict = {name: np.zeros(x.shape, np.float32) for name, x in shapes.items() if name.startswith(f"{embedder}.")}
+    first = own[f"{embedder}.first.kernel"]
+    first += np.random.default_rng(0).uniform(-1, 1, first.shape) / math.sqrt(len(first))
+    return own
+
+
 def rotate(x: Array, angles: np.ndarray) -> Array:
     """Turns each pair of neighbouring channels of x [B, tokens, heads, D] by `angles` [tokens, D]."""
     cos, sin = (f(angles)[:, None].astype(np.float32) for f in (np.cos, np.sin))
     return x * cos + arithmetic.swap_pairs(x) * (sin * np.resize(np.array([-1, 1], np.float32), x.shape[-1]))
 
 
-def sinusoids(t: Array, width: int) -> Array:
-    """[B] → [B, width]: cosines, then sines."""
-    frequencies = jnp.exp(-math.log(10_000) * jnp.arange(width // 2) / (width // 2))
+def sinusoids(t: Array, width: int, shift: float = 0) -> Array:
+    """[B] → [B, width]: cosines, then sines. With a `shift` of 1, the frequencies end at exactly 1 / 10,000."""
+    frequencies = jnp.exp(-math.log(10_000) * jnp.arange(width // 2) / (width // 2 - shift))
     angles = t[:, None] * frequencies
     return jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], -1)

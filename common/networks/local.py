@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from common.arrays import Images, Params, PerRow
 from common.errors import at_most, require
 from common.networks.backend.compiler import materialised
-from common.networks.layers import Conv, Linear, TimeEmbedder, feature_map, relabelled, zeros
+from common.networks.layers import Conv, Linear, TimeEmbedder, feature_map, held_at_zero, relabelled, zeros
 from common.networks.protocol import Condition, Features, Network, Task
 from common.networks.remat import block_call
 from configs import limits
@@ -89,6 +89,9 @@ class Local(Network):
 
     def hidden_layers(self) -> Iterable[nnx.Module | None]:
         return (layer for block in self.blocks for layer in (block.first, block.second))
+
+    def ignoring_interval(self, params: Params) -> Params:
+        return held_at_zero(params)
 
     def with_classes(self, params: Params, old_labels: Sequence[int]) -> Params:
         return relabelled(params, old_labels, "labels.embedding", "time.second.bias")

@@ -76,6 +76,10 @@ class Network(nnx.Module):
         """The layers between the first and the last that act on pixels or tokens. Muon trains their matrices."""
         return ()
 
+    def ignoring_interval(self, params: Params) -> Params:
+        """Weights that compute for every r what these do at r = t, and can still learn r. A conversion starts there."""
+        return params
+
     def with_classes(self, params: Params, old_labels: Sequence[int]) -> Params:
         """Another run's weights, for fine-tuning: each of this run's classes had that label there, or -1."""
         same = list(old_labels) == list(range(len(old_labels)))

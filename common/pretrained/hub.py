@@ -1,5 +1,7 @@
 """Finds a published model's files, in a folder or on the Hugging Face Hub."""
 
+import contextlib
+import itertools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -11,31 +13,49 @@ from common.storage.files import read_object
 
 Config = Mapping[str, Any]  # a publisher's config.json
 LONGEST_TIMEOUT = 2_000_000  # seconds; with a longer one, any connection that has to wait overflows epoll
+_GIVE = "Give a model's folder, or its Hub name as owner/model."
 
 
-def fetch(name_or_folder: str, file_name: str) -> epath.Path:
-    """The path of one file of a model. A Hub file is downloaded once, and then never looked up again."""
+def fetch(name_or_folder: str, *file_names: str) -> epath.Path:
+    """The path of the first of these files that a model has."""
+    if path := find(name_or_folder, *file_names):
+        return path
+    folder, wanted = epath.Path(name_or_folder).expanduser(), " or ".join(file_names)
+    require(not folder.is_dir(), f"There is no {wanted} in {folder}. Name the folder that holds it.")
+    raise UserError(f"{name_or_folder} on the Hugging Face Hub has no {wanted}. Check the name, or give a folder.")
+
+
+def find(name_or_folder: str, *file_names: str) -> epath.Path | None:
+    """The same, or None. A Hub file is downloaded once, and then never looked up again."""
     folder = epath.Path(name_or_folder).expanduser()
     if folder.is_dir():
-        require((folder / file_name).exists(), f"There is no {file_name} in {folder}. Name the folder that holds it.")
-        return folder / file_name
-    # "models/vea" has the form of a Hub name, but beside a folder "models" it is a mistyped path.
-    on_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name_or_folder) and not folder.parent.is_dir()
-    require(on_hub, f"There is no folder {name_or_folder}. Give a model's folder, or its Hub name as owner/model.")
-    return epath.Path(_download(name_or_folder, file_name))
+        return next((folder / file for file in file_names if (folder / file).exists()), None)
+    require(is_name(name_or_folder), f"There is no folder {name_or_folder}. {_GIVE}")
+    import huggingface_hub as hub
+
+    # A path, None, or a mark that the Hub has no such file
+    known = {file: hub.try_to_load_from_cache(name_or_folder, file) for file in file_names}
+    downloads = (_download(name_or_folder, file) for file in file_names if known[file] is None)
+    return next((epath.Path(x) for x in itertools.chain(known.values(), downloads) if isinstance(x, str)), None)
 
 
-def _download(name: str, file_name: str) -> str:
+def is_name(text: str) -> bool:
+    """`models/vea` has the form of a Hub name, but beside a folder `models` it is a mistyped path."""
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text)) and not epath.Path(text).parent.is_dir()
+
+
+def _download(name: str, file_name: str) -> str | None:
     import huggingface_hub as hub
     from huggingface_hub import constants, errors
 
     constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, LONGEST_TIMEOUT)
     try:
-        if isinstance(cached := hub.try_to_load_from_cache(name, file_name), str):
-            return cached
         # Without a network this fails at once, whereas the download would keep retrying.
-        hub.get_hf_file_metadata(hub.hf_hub_url(name, file_name), timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        with contextlib.suppress(errors.EntryNotFoundError):  # which the download notes in the cache
+            hub.get_hf_file_metadata(hub.hf_hub_url(name, file_name), timeout=constants.HF_HUB_ETAG_TIMEOUT)
         return hub.hf_hub_download(name, file_name)
+    except errors.RemoteEntryNotFoundError:
+        return None
     except errors.GatedRepoError:
         fix = "Accept its licence on its Hub page and run `hf auth login`"
     except (errors.RepositoryNotFoundError, errors.EntryNotFoundError, errors.HFValidationError):

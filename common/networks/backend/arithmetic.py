@@ -14,6 +14,7 @@ The DDE divides rounding errors by 2ε, so its passes run `finely`. Float16 has 
 its range is enough where no gradient is taken.
 """
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -105,12 +106,27 @@ def convolve(x: Array, kernel: Array, dtype: DTypeLike) -> Array:
         return winograd.convolve(x.astype(jnp.float32), kernel.astype(jnp.float32))
     if on_cpu() and min(kernel.shape[2:]) >= WIDE and x.size // x.shape[-1] < winograd.FEWEST_PIXELS:
         return _as_one_product(x.astype(jnp.float32), kernel.astype(jnp.float32))
+    return _direct(x, kernel, dtype)
 
-    def direct(x: Array, kernel: Array, precision: str | None) -> Array:
-        layout = "NHWC", "HWIO", "NHWC"
-        return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=layout, precision=precision)
 
-    return _product(direct, x, kernel, dtype)
+def convolve_halving(x: Array, kernel: Array, dtype: DTypeLike, padding: int) -> Array:
+    """With a stride of 2, and `padding` zeros, 0 or 1, above and to the left."""
+    return _direct(x, kernel, dtype, 2, (padding, 1 - padding))
+
+
+def convolve_doubled(x: Array, kernel: Array, dtype: DTypeLike) -> Array:
+    """`convolve(doubled(x), ...)`."""
+    return convolve(doubled(x), kernel, dtype)
+
+
+def doubled(x: Array) -> Array:
+    return x.repeat(2, 1).repeat(2, 2)
+
+
+def _direct(x: Array, kernel: Array, dtype: DTypeLike, stride: int = 1, padding: tuple[int, int] = (1, 1)) -> Array:
+    layout = "NHWC", "HWIO", "NHWC"
+    window: dict = {"window_strides": (stride, stride), "padding": (padding, padding), "dimension_numbers": layout}
+    return _product(functools.partial(jax.lax.conv_general_dilated, **window), x, kernel, dtype)
 
 
 def _as_one_product(x: Array, kernel: Array) -> Array:

@@ -42,7 +42,7 @@ _long_rows.defjvp(lambda epsilon, x, dx: jax.jvp(functools.partial(_in_one_pass,
 def group_norm(
     x: Array, bias: ArrayLike, scale: ArrayLike, shift: ArrayLike, groups: int, dtype: DTypeLike, epsilon: float
 ) -> Array:
-    """Each group of the channels of x [B, H, W, C] + bias [C] gets the spread `scale` and the mean `shift`."""
+    """Each group of the channels of x [B, H, W, C] + bias [C] or [B, C] gets the spread `scale` and mean `shift`."""
 
     def over_groups(*means: Array) -> Array:
         """From means over pixels [B, C], so that the large arrays keep their layout."""
@@ -50,13 +50,13 @@ def group_norm(
         return jnp.repeat(grouped, x.shape[-1] // groups, -1)[:, :, None, None]
 
     x = x.astype(jnp.float32)
-    mean = x.mean((1, 2))
+    mean, spread_bias = x.mean((1, 2)), jnp.expand_dims(bias, (1, 2)) if jnp.ndim(bias) == 2 else bias
     if operand_dtype(dtype) == jnp.float32:
-        centred = x - materialised(over_groups(mean + bias)[0] - bias)
+        centred = x - materialised(over_groups(mean + bias)[0] - spread_bias)
         gain = jax.lax.rsqrt(over_groups((centred * centred).mean((1, 2)))[0] + epsilon) * scale
         return centred * materialised(gain) + materialised(shift)
     centre, square = over_groups(mean + bias, (x * x).mean((1, 2)) + bias * (2 * mean + bias))
     gain = jax.lax.rsqrt(jnp.maximum(square - centre * centre, 0) + epsilon) * scale
     # Only these two meet the pixels, so their gradients are the only sums that the backward pass takes over them.
-    gain, offset = jax.lax.optimization_barrier((gain, shift + (bias - centre) * gain))
+    gain, offset = jax.lax.optimization_barrier((gain, shift + (spread_bias - centre) * gain))
     return widened(operand(x * gain + offset, dtype))  # or its cotangent would be written in float32
