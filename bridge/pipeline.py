@@ -1,11 +1,13 @@
 """Either kind of bridge, for the trainer."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from ml_collections import ConfigDict
 
 from bridge.anystep import AnyStep
@@ -14,7 +16,7 @@ from bridge.residual import DETAIL_EVERY, Residual
 from bridge.sdb import SDB
 from common.arrays import Images, Keys, Loop, Params, PerRow, normal_at, split_rows
 from common.choices import Tables, parse
-from common.data import Batch, to_float
+from common.data import Batch, DataSpec, to_float
 from common.errors import require
 from common.log import log
 from common.networks import table as networks
@@ -55,6 +57,7 @@ class BridgePipeline(Pipeline):
     @staticmethod
     def fitted(run: Run, examples: Iterator[Batch], earlier: Run | None) -> Run:
         """Writes the data's statistics into `estimated`, so that they are stored with the run and never change."""
+        run = AnyStep.fitted(run, earlier)
         config = run.config
         if config.method != "sdb" and parse(config.path, "path").name != "linear":
             log.warning("Every path gives the same any-step bridge. To train on this one, add --config.method=sdb.")
@@ -63,6 +66,16 @@ class BridgePipeline(Pipeline):
         if earlier and earlier.config.get("preconditioning", "").startswith("estimated"):
             return run.with_fields(preconditioning=earlier.config.preconditioning)
         return run.with_fields(preconditioning=_estimated(examples, run.data.channels))
+
+    def inherit(self, params: Params, data: DataSpec) -> Params:
+        """A TiM model goes on as it was without a label, since the source's input weights begin at zero."""
+        if data.source_channels:
+            return params
+        shapes, own = self.blueprint.shapes, self.run.data
+        message = f"The model makes {data.channels} channels, and the targets have {own.channels}."
+        require(own.channels == data.channels, f"{message} Leave out --config.data.channels, or use data like its own.")
+        params = self.blueprint.abstract.with_classes(params, []) if data.class_names else params
+        return {name: _widened(x, shapes[name].shape, own) for name, x in params.items() if name in shapes}
 
     def own_loss(self, params: Params, batch: Batch, keys: Keys, context: Context) -> Loss:
         network_keys, loss_keys = split_rows(keys, 2)
@@ -83,7 +96,7 @@ class BridgePipeline(Pipeline):
             return translate(given, requests.get("noise"), keys, knobs.steps, loop)
 
         x = jax.ShapeDtypeStruct((*size, self.run.data.channels), np.float32)
-        state = (x, x) if carried > 1 else x
+        state = (x,) * carried if carried > 1 else x
         return Sampling(generate, calls, state, calls_per_step=calls_per_step, default_steps=default_steps)
 
     def reach(self, calls: int) -> int | None:
@@ -100,6 +113,15 @@ class BridgePipeline(Pipeline):
     def _given(self, params: Params, source: Images, keys: Keys | None = None) -> Given:
         part, condition = partial(networks.as_function, self.blueprint, params), Condition(source=source, keys=keys)
         return Given(part(), condition, like_target(source, self.run.data.channels), part)
+
+
+def _widened(kernel: Array, shape: tuple[int, ...], data: DataSpec) -> Array:
+    """A first layer's inputs are each pixel's channels in turn, and now the source's after each pixel's own."""
+    joined = data.channels + data.source_channels
+    if kernel.shape[-1:] != shape[-1:] or kernel.size * joined != math.prod(shape) * data.channels:
+        return kernel
+    by_pixel = kernel.reshape(-1, data.channels, shape[-1])
+    return jnp.pad(by_pixel, ((0, 0), (0, data.source_channels), (0, 0))).reshape(shape)
 
 
 def _estimated(examples: Iterator[Batch], channels: int) -> str:

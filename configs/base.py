@@ -81,7 +81,7 @@ _TIM = {
     "guidance": Resumable(1.0, NUMBER),
     "guidance_interval": Resumable((0.0, 1.0), kinds.INTERVAL),  # in unit time, ends included
     "model_guidance": Field("none", TEXT),  # or ema(scale=1.75, start=100000, low=0.3, high=0.8)
-    "paths": Field("none", TEXT),  # with no data.source, own(calls=12) learns jumps from the ODE paths of init_from
+    "paths": Field("none", TEXT),  # with no data.source, own learns jumps from the ODE paths of init_from
     "autoencoder": Inherited("none", TEXT, movable=True),  # none, sd_vae, dc_ae
     "autoencoder_precision": Resumable("float32", one_of(*PRECISIONS)),  # bfloat16 is faster, and far less exact
     "repa": Field("none", TEXT, movable=True),  # none, dinov2

@@ -24,11 +24,11 @@ SMALL_ERROR = 1e-3  # below which the loss turns from a norm into a square
 
 @dataclasses.dataclass(frozen=True)
 class OwnPaths:
-    """Each path is `multistep` in `calls` calls. It gives every jump of the samplers of `steps` steps, and `others`
+    """Each path is `multistep(order=3)` in `calls` calls. It gives every jump of the samplers of `steps` steps, and `others`
     drawn from those of up to 32. Each jump is trained on `passes` times.
     """
 
-    calls: int = 12
+    calls: int = 10
     steps: tuple[int, ...] = (1, 2, 4)
     others: int = 1
     passes: int = 2
@@ -97,10 +97,10 @@ class Path:
 
 
 def solve(transport: Transport, f: samplers.Field, noise: Images, keys: Keys, calls: int) -> Path:
-    sampler, kept = samplers.multistep(), {}
+    sampler, kept = samplers.multistep(order=3), {}
 
     def recorded(count: Any, advance: Callable, state: Any) -> Any:
-        last, (points, kept["velocity"]) = jax.lax.scan(lambda x, i: (advance(i, x),) * 2, state, jnp.arange(count))
+        last, (points, kept["velocity"], _) = jax.lax.scan(lambda x, i: (advance(i, x),) * 2, state, jnp.arange(count))
         kept["x"] = jnp.concatenate([state[0][None], points])
         return last
 

@@ -1,5 +1,6 @@
 """Sampling (Algorithm 2): a rule for one step t → r, and a loop whose length need not be known when it compiles."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -36,12 +37,12 @@ class Sampler(NamedTuple):
     shift: float = 1.0  # below 1, the grid is finer near the data
     grid: Grid = _even
     span: Callable[[Transport], Transport] = lambda transport: transport  # on the clock that it runs down
-    remembers: bool = False  # its step takes and gives (x, the last call's velocity)
+    remembered: int = 0  # arrays like x, at first zeros; with any, its step takes and gives the tuple (x, *those)
     default_steps: int = 4
 
-    def state[Tree](self, x: Tree) -> Tree | tuple[Tree, Tree]:
+    def state[Tree](self, x: Tree) -> Tree | tuple[Tree, ...]:
         """The shapes that its loop carries, from those of x."""
-        return (x, x) if self.remembers else x
+        return (x,) * (1 + self.remembered) if self.remembered else x
 
     def calls(self, steps: int) -> int:
         """The network calls made when `steps` are asked for: a multiple of the period, and at least one period."""
@@ -75,7 +76,8 @@ def sample(
         return sampler.step(transport, f, state, t, r, normal(fold_rows(keys, i), noise.shape[1:]))
 
     start = transport.at(clock.high).sigma * noise
-    x = loop(steps, advance, (start, jnp.zeros_like(start)))[0] if sampler.remembers else loop(steps, advance, start)
+    memory = [jnp.zeros_like(start)] * sampler.remembered
+    x = loop(steps, advance, (start, *memory))[0] if memory else loop(steps, advance, start)
     return x / transport.at(clock.low).alpha  # EDM's x_t is scaled even at the low end
 
 
@@ -139,23 +141,25 @@ def ddim() -> Sampler:
     return euler()._replace(grid=grid, span=lambda x: Transport(x.formula, x.clock.whole), default_steps=20)
 
 
-def multistep(top_noise: float = 80.0) -> Sampler:
-    """Second order at one call a step, from r = t predictions alone, on EDM's grid from σ / α = `top_noise`.
+def multistep(order: int = 2, top_noise: float = 80.0) -> Sampler:
+    """Second or third order at one call a step, from r = t predictions alone. ln(σ / α) falls evenly from `top_noise`.
 
-    Any transport is OT-FM for u = x_t / (α + σ) on the clock τ = σ / (α + σ), where du/dτ = ε − x. This is the
-    Adams-Bashforth rule there: each step takes 3/2 of its own velocity, less 1/2 of the one before.
+    Any transport is OT-FM for u = x_t / (α + σ) on the clock τ = σ / (α + σ), where v = du/dτ = ε − x. This is the
+    Adams-Bashforth rule there: a step's slope is v + ∇v / 2 + 5 ∇²v / 12, where ∇ is the change since the last call.
     """
+    require(order in (2, 3), f"The order of multistep is 2 or 3, not {order}. The first order is ddim.")
 
     def step(transport: Transport, f: Field, state: tuple, t: Scalar, r: Scalar, noise: Images) -> tuple:
-        x_t, earlier = state
+        x_t, earlier, *earlier_changes = state
         data, implied_noise = transport.data_and_noise(x_t, f(x_t, t, t), t)
-        (now, now_scale), (then, then_scale) = transport.flow_time(t), transport.flow_time(r)
         velocity = implied_noise - data
-        inner = (t < transport.clock.high) & (r > transport.clock.low)  # the last step ends on the estimate itself
-        slope = velocity + jnp.where(inner, 0.5, 0) * (velocity - earlier)
-        return then_scale * (x_t / now_scale + (then - now) * slope), velocity
+        change = jnp.where(t < transport.clock.high, velocity - earlier, 0)
+        correction = change / 2 + sum(jnp.where(x == 0, 0, 5 / 12 * (change - x)) for x in earlier_changes)
+        slope = velocity + jnp.where(r > transport.clock.low, correction, 0)  # the last step ends on the estimate
+        (now, now_scale), (then, then_scale) = transport.flow_time(t), transport.flow_time(r)
+        return (then_scale * (x_t / now_scale + (then - now) * slope), velocity, change)[:order]
 
-    return Sampler(step, span=lambda transport: transport.below(top_noise), remembers=True, default_steps=20)
+    return Sampler(step, span=lambda x: x.below(top_noise, root=math.inf), remembered=order - 1, default_steps=20)
 
 
 def stochastic(rho: float = 0.2) -> Sampler:

@@ -24,7 +24,7 @@ from tim.schedules import signal_levels
 
 EARLIEST = 1e-6  # Options 3-6 are singular at t = 0 itself, where nothing ever starts
 LARGEST_DERIVATIVE_WEIGHT = 1e6  # B / ∂B is unbounded as TrigFlow, EDM and Options 1-2 near the full interval
-NOISE_FLOOR, NOISE_ROOT = 0.02, 7  # as in EDM, grids are even in (σ / α + the floor) to the power of 1 / the root
+NOISE_FLOOR = 0.02  # is added to σ / α on the grids of `below`, so that no call is spent on invisible noise
 
 Formula = Callable[[Array], tuple[ArrayLike, ArrayLike, ArrayLike, ArrayLike]]  # t → α, σ, α̂, σ̂
 
@@ -110,25 +110,28 @@ class Transport:
         """The same coefficients, on a clock with this `shift`."""
         return Transport(self.formula, dataclasses.replace(self.clock, shift=shift))
 
-    def below(self, noise: float) -> "Transport":
-        """The same coefficients, on a clock that ends where σ / α is `noise`, and is even on EDM's grid.
+    def below(self, noise: float, root: float = 7.0) -> "Transport":
+        """The same coefficients, on a clock that ends where σ / α is `noise`, and is even in its `root`, as EDM's is.
+
+        An infinite root is the logarithm.
 
         >>> clock = on_unit_clock(lambda t: (1 - t, t, -1, 1)).below(3.0).clock
         >>> round(clock.high, 3), clock.whole.high
         (0.75, 1)
         """
         whole = self.clock.whole
-        return Transport(self.formula, whole.through(_times_by_noise(self.formula, whole, noise)))
+        return Transport(self.formula, whole.through(_times_by_noise(self.formula, whole, noise, root)))
 
 
 @functools.cache
-def _times_by_noise(formula: Formula, clock: Clock, top: float) -> np.ndarray:
+def _times_by_noise(formula: Formula, clock: Clock, top: float, root: float) -> np.ndarray:
     with jax.ensure_compile_time_eval():
         times = clock.time(jnp.linspace(0, 1, 4097) ** 2)
         now = Transport(formula, clock).at(times)
         levels = np.asarray(now.sigma / jnp.maximum(now.alpha, 1e-9), float)
     require(top > levels[0] + NOISE_FLOOR, f"A top noise level of {top} leaves no time to jump over. Raise it.")
-    roots, end = ((x + NOISE_FLOOR) ** (1 / NOISE_ROOT) for x in (levels, min(top, levels[-1])))
+    warp = np.log if root == np.inf else lambda x: x ** (1 / root)
+    roots, end = (warp(x + NOISE_FLOOR) for x in (levels, min(top, levels[-1])))
     return np.interp(np.linspace(roots[0], end, 129), roots, np.asarray(times, float))
 
 
