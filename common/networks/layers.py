@@ -21,6 +21,7 @@ from common.networks.backend.attention import attention as attention
 from common.networks.backend.compiler import materialised
 from common.networks.backend.norms import group_norm
 from common.networks.backend.norms import standardise as standardise
+from common.networks.backend.selection import on_cpu
 
 xavier = nnx.initializers.xavier_uniform()
 zeros = nnx.initializers.zeros_init()
@@ -139,6 +140,23 @@ class GroupNorm(nnx.Module):
         """norm(conv(x) + offset), with that [B, C]."""
         y, bias = arithmetic.convolve(x, conv.kernel[...], conv.dtype), conv.bias[...] + offset
         return group_norm(y, bias, self.scale[...], self.bias[...], self.groups, self.dtype, self.epsilon)
+
+
+def self_attention(x: Array, qkv: Linear, out: Linear, head_width: int) -> Array:
+    """Among the pixels of x [B, H, W, C]."""
+    channels, by_head = x.shape[-1], (len(x), x.shape[1] * x.shape[2], -1, head_width)
+    if on_cpu() and out.dtype == jnp.float32 and head_width == channels and x.size > 2 * channels**2:
+        return _one_head(x.reshape(by_head), qkv, out).reshape(x.shape)
+    q, k, v = jnp.unstack(qkv(x).reshape(*by_head[:2], 3, *by_head[2:]), axis=2)
+    return out(attention(q, k, v, out.dtype).reshape(x.shape))
+
+
+def _one_head(x: Array, qkv: Linear, out: Linear) -> Array:
+    """With the keys' kernel moved into the queries', and the values' into the output's: two products for four."""
+    assert qkv.bias is not None and out.bias is not None
+    (query, key, value), (query_bias, _, value_bias) = (jnp.split(part[...], 3, -1) for part in (qkv.kernel, qkv.bias))
+    queries = arithmetic.matmul(x, query @ key.T, jnp.float32) + key @ query_bias  # a softmax ignores the keys' bias
+    return arithmetic.matmul(attention(queries, x, x), value @ out.kernel[...], jnp.float32) + out(value_bias)
 
 
 def relabelled(params: Params, old_labels: Sequence[int], table: str, bias: str) -> Params:

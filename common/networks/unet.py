@@ -19,11 +19,11 @@ from common.networks.layers import (
     GroupNorm,
     Linear,
     TimeEmbedder,
-    attention,
     doubled,
     feature_map,
     held_at_zero,
     relabelled,
+    self_attention,
     standardise,
     zeros,
 )
@@ -113,9 +113,7 @@ class SelfAttention(nnx.Module):
 
     def __call__(self, x: Array) -> Array:
         h = x if self.norm is None else self.norm(x)
-        qkv = self.qkv(h).reshape(len(x), x.shape[1] * x.shape[2], 3, -1, self.head_width)
-        q, k, v = jnp.unstack(qkv, axis=2)
-        return feature_map(x + self.out(attention(q, k, v, self.dtype).reshape(x.shape)), self.dtype)
+        return feature_map(x + self_attention(h, self.qkv, self.out, self.head_width), self.dtype)
 
 
 class Stage(nnx.Module):

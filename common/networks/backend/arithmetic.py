@@ -116,6 +116,8 @@ def convolve_halving(x: Array, kernel: Array, dtype: DTypeLike, padding: int) ->
 
 def convolve_doubled(x: Array, kernel: Array, dtype: DTypeLike) -> Array:
     """`convolve(doubled(x), ...)`."""
+    if on_cpu() and winograd.pays(x, kernel, 2):
+        return winograd.convolve(x.astype(jnp.float32), kernel.astype(jnp.float32), 2)
     return convolve(doubled(x), kernel, dtype)
 
 

@@ -3,6 +3,7 @@
 This is Winograd's F(4 × 4, 3 × 3) in float32 (Lavin and Gray, arXiv 1509.09308): a quarter of the multiplications.
 """
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -14,41 +15,56 @@ from common.networks.backend.compiler import materialised
 
 TILE = 4  # the side of the outputs that one 6 × 6 window gives
 POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)  # these round less than the usual 0, ±1, ±2
+# A window of repeated pixels, a b b c c d, has nothing at −1. That leaves 25 products of the 36.
+DOUBLED_POINTS = (-1, 0, 1, 1 / 2, -1 / 2)
 # Below these, the transforms cost more than they save.
 FEWEST_CHANNELS, FEWEST_PIXELS = 32, 512
 MOST_VALUES = 2**25  # in x; the windows and their products take several times its memory
 
 
-def pays(x: Array, kernel: Array) -> bool:
-    large = min(kernel.shape[2:]) >= FEWEST_CHANNELS and x.size // x.shape[-1] >= FEWEST_PIXELS
-    return large and x.size <= MOST_VALUES
+def pays(x: Array, kernel: Array, repeats: int = 1) -> bool:
+    values = repeats**2 * x.size
+    return min(kernel.shape[2:]) >= FEWEST_CHANNELS and FEWEST_PIXELS * x.shape[-1] <= values <= MOST_VALUES
 
 
-@jax.jit
-def convolve(x: Array, kernel: Array) -> Array:
+@functools.partial(jax.jit, static_argnums=2)
+def convolve(x: Array, kernel: Array, repeats: int = 1) -> Array:
+    """With `repeats` of 2, as if each pixel of x were 2 × 2."""
     batch, height, width, channels = x.shape
-    rows, columns = -(-height // TILE), -(-width // TILE)
-    x = jnp.pad(materialised(x), ((0, 0), (1, TILE * rows - height + 3), (1, TILE * columns - width + 3), (0, 0)))
-    x = materialised(x).reshape(batch, rows + 1, TILE, columns + 1, TILE, channels)
+    of_window, of_kernel, of_products = _transforms(repeats)
+    step, points = TILE // repeats, len(of_window)
+    rows, columns = -(-height // step), -(-width // step)
+    below, right = step * (rows + 1) - height - 1, step * (columns + 1) - width - 1
+    x = jnp.pad(materialised(x), ((0, 0), (1, below), (1, right), (0, 0)))
+    x = materialised(x).reshape(batch, rows + 1, step, columns + 1, step, channels)
 
-    for axis in 1, 3:  # down the image and then across it; each adds a leading axis of 6
+    for axis in 1, 3:  # down the image and then across it; each adds a leading axis of points
         lines = jnp.unstack(x, axis=axis + 1)
         # A window is a tile and two lines of the next. Strided slices would do, but their gradients are slow.
         window = [jax.lax.slice_in_dim(line, 0, -1, axis=axis) for line in lines]
         window += [jax.lax.slice_in_dim(line, 1, None, axis=axis) for line in lines[:2]]
-        x = _combine(np.linalg.inv(_evaluation(6)).T, window)
+        x = _combine(of_window, window)
     for axis in 0, 1:
-        kernel = _combine(_evaluation(3), jnp.unstack(kernel, axis=axis))
-    y = x.reshape(36, -1, channels) @ kernel.reshape(36, channels, -1)
+        kernel = _combine(of_kernel, jnp.unstack(kernel, axis=axis))
+    y = x.reshape(points**2, -1, channels) @ kernel.reshape(points**2, channels, -1)
 
-    y = _combine(_evaluation(TILE).T, jnp.unstack(y.reshape(6, 6, batch, rows, columns, -1)), axis=4)
-    y = _combine(_evaluation(TILE).T, jnp.unstack(y.reshape(6, batch, rows, TILE * columns, -1)), axis=2)
-    return y.reshape(batch, TILE * rows, TILE * columns, -1)[:, :height, :width]
+    y = _combine(of_products, jnp.unstack(y.reshape(points, points, batch, rows, columns, -1)), axis=4)
+    y = _combine(of_products, jnp.unstack(y.reshape(points, batch, rows, TILE * columns, -1)), axis=2)
+    return y.reshape(batch, TILE * rows, TILE * columns, -1)[:, : repeats * height, : repeats * width]
 
 
-def _evaluation(terms: int) -> np.ndarray:
-    """[6, terms]: a polynomial's coefficients → its values at POINTS and at infinity."""
-    return np.vstack([np.vander(POINTS, terms, increasing=True), np.eye(terms)[-1]])
+def _transforms(repeats: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Along one axis: a window → points, a kernel → points, and their products → a tile."""
+    window, kernel, tile = (_evaluation(POINTS if repeats == 1 else DOUBLED_POINTS, terms) for terms in (6, 3, TILE))
+    window = np.linalg.inv(window).T
+    if repeats == 1:
+        return window, kernel, tile.T
+    return window[1:] @ np.eye(4).repeat([1, 2, 2, 1], 0), kernel[1:], tile[1:].T
+
+
+def _evaluation(points: Sequence[float], terms: int) -> np.ndarray:
+    """[6, terms]: a polynomial's coefficients → its values at `points` and at infinity."""
+    return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
 
 
 def _combine(matrix: np.ndarray, parts: Sequence[Array], axis: int = 0) -> Array:
