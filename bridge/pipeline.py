@@ -14,7 +14,7 @@ from bridge.anystep import AnyStep
 from bridge.method import Given, Translator, like_target
 from bridge.residual import DETAIL_EVERY, Residual
 from bridge.sdb import SDB
-from common.arrays import Images, Keys, Loop, Params, PerRow, normal_at, split_rows
+from common.arrays import Images, Keys, Loop, Normal, Params, PerRow, normal_at, split_rows
 from common.choices import Tables, parse
 from common.data import Batch, DataSpec, to_float
 from common.errors import require
@@ -89,10 +89,11 @@ class BridgePipeline(Pipeline):
             mean if sampler == MEAN else self.bridge.translator(sampler)
         )
 
-        def generate(params: Params, frozen: Loaded, requests: Batch, keys: Keys, knobs: Knobs, loop: Loop) -> Images:
-            given = self._given(params, requests["source"])
-            if "corner" in requests:
-                given = given._replace(normal=partial(normal_at, requests["corner"]))
+        def generate(
+            params: Params, frozen: Loaded, requests: Batch, keys: Keys, knobs: Knobs, loop: Loop, normal: Normal
+        ) -> Images:
+            normal = partial(normal_at, requests["corner"]) if "corner" in requests else normal
+            given = self._given(params, requests["source"])._replace(normal=normal)
             return translate(given, requests.get("noise"), keys, knobs.steps, loop)
 
         x = jax.ShapeDtypeStruct((*size, self.run.data.channels), np.float32)

@@ -67,6 +67,10 @@ def _rounded(length: int, stride: int) -> int:
     return -(-length // stride) * stride
 
 
+def canvas_sides(trained: int, stride: int) -> list[int]:
+    return [trained, *(_rounded(side, stride) for side in CANVAS_SIDES)]
+
+
 def exact(size: Size, patch: Size, stride: int, reach: int, tile: int | None = None) -> Tiling:
     """Tiles with a margin of `reach` that is thrown away. `tile` is the side of what is kept.
 
@@ -74,9 +78,9 @@ def exact(size: Size, patch: Size, stride: int, reach: int, tile: int | None = N
     >>> tiling.shape, tiling.total
     ((1152, 1152), 12)
     """
-    margin, ladder = _rounded(reach, stride), [_rounded(side, stride) for side in CANVAS_SIDES]
+    margin = _rounded(reach, stride)
     height, width = (
-        min((side for side in (trained, *ladder) if side >= length), default=_rounded(length, stride))
+        min((side for side in canvas_sides(trained, stride) if side >= length), default=_rounded(length, stride))
         for length, trained in zip(size, patch, strict=True)
     )
 

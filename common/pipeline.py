@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
-from common.arrays import Images, Keys, Loop, Matrices, Params, Scalar, Shapes, fold_rows
+from common.arrays import Images, Keys, Loop, Matrices, Normal, Params, Scalar, Shapes, fold_rows
 from common.choices import Tables, choose, parse_sum
 from common.data import Batch, DataSpec
 from common.errors import require
@@ -49,8 +49,8 @@ class Knobs(NamedTuple):
 
 
 class Sampling(NamedTuple):
-    # Weights, frozen, requests, their keys, knobs, and what runs the sampler's steps → images or latents
-    generate: Callable[[Params, Loaded, Batch, Keys, Knobs, Loop], Images]
+    # Weights, frozen, requests, their keys, knobs, what runs the steps, and what draws their noise → images or latents
+    generate: Callable[[Params, Loaded, Batch, Keys, Knobs, Loop, Normal], Images]
     calls: Callable[[int], int]  # the network calls that it makes when asked for so many
     state: tuple[jax.ShapeDtypeStruct, ...] | jax.ShapeDtypeStruct  # what the steps carry for one image
     decode: Callable[[Params, Images], Images] | None = None  # the frozen `decoder` and latents → images

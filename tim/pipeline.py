@@ -10,7 +10,19 @@ import numpy as np
 from flax import nnx
 from ml_collections import ConfigDict
 
-from common.arrays import Images, Keys, Loop, Matrices, Params, Shapes, normal_rows, per_row, split_rows, uniform_rows
+from common.arrays import (
+    Images,
+    Keys,
+    Loop,
+    Matrices,
+    Normal,
+    Params,
+    Shapes,
+    normal_rows,
+    per_row,
+    split_rows,
+    uniform_rows,
+)
 from common.choices import Tables, choose
 from common.data import Batch, DataSpec, to_float
 from common.errors import require
@@ -125,12 +137,14 @@ class TimPipeline(Pipeline):
         chosen, shape = choose(samplers.SAMPLERS, sampler, "sampler"), self._shape(size)
         transport, interval = self.transport(shape[:2]), self.run.config.guidance_interval
 
-        def generate(params: Params, frozen: Loaded, requests: Batch, keys: Keys, knobs: Knobs, loop: Loop) -> Images:
+        def generate(
+            params: Params, frozen: Loaded, requests: Batch, keys: Keys, knobs: Knobs, loop: Loop, normal: Normal
+        ) -> Images:
             conditions = self._condition(requests), self._no_condition(frozen, requests, len(keys))
             f = samplers.guided(self.transition(params), transport.clock, *conditions, knobs.guidance, interval)
             start_keys, step_keys = split_rows(keys, 2)
-            noise = requests["noise"] if "noise" in requests else normal_rows(start_keys, shape)
-            return samplers.sample(chosen, transport, f, noise, step_keys, knobs.steps, loop)
+            noise = requests["noise"] if "noise" in requests else normal(start_keys, shape)
+            return samplers.sample(chosen, transport, f, noise, step_keys, knobs.steps, loop, normal)
 
         def decode(decoder: Params, latents: Images) -> Images:
             assert self.autoencoder

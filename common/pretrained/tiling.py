@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+LONGEST_HOP = 0.75  # from one tile to the next, in tiles
+
 
 def tiled(network: Callable[[Array], Array], x: Array, tile: int, cell: int) -> Array:
     """`network(x)`, in tiles of `tile` × `tile` cells if `x` [B, H, W, C] has more cells than that.
@@ -42,7 +44,7 @@ def tiled(network: Callable[[Array], Array], x: Array, tile: int, cell: int) -> 
 
 def cover(length: int, tile: int, cell: int) -> tuple[np.ndarray, np.ndarray]:
     """Along one axis: the starts of tiles that overlap by a quarter or more, and their weights [tiles, pixels]."""
-    starts = np.linspace(0, length - tile, 1 + math.ceil((length - tile) / (0.75 * tile))).round().astype(int)
+    starts = np.linspace(0, length - tile, 1 + math.ceil((length - tile) / (LONGEST_HOP * tile))).round().astype(int)
     pixels = np.arange(tile * cell)
     ramp = np.minimum(pixels, pixels[::-1]) + 0.5  # least at a tile's edges, where the network saw padding
     covered = starts[:, None] * cell + pixels

@@ -11,7 +11,7 @@ from jax import Array
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
 
-from common.arrays import Images, Params, row_keys
+from common.arrays import Images, Params, normal_rows, row_keys
 from common.data import Batch
 from common.devices.parallel import Layout, put
 from common.networks.backend import allocator, compiler
@@ -70,7 +70,8 @@ class Sampler:
             state = jax.lax.fori_loop(begin, end, advance, state)
             return state
 
-        x = self._sampling.generate(params, frozen, rows, row_keys(jax.random.key(seed), indices), knobs, loop)
+        keys = row_keys(jax.random.key(seed), indices)
+        x = self._sampling.generate(params, frozen, rows, keys, knobs, loop, normal_rows)
         return x, state
 
 
