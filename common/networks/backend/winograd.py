@@ -4,12 +4,14 @@ This is Winograd's F(4 × 4, 3 × 3) in float32 (Lavin and Gray, arXiv 1509.0930
 """
 
 import functools
+import math
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 
 from common.networks.backend.compiler import materialised
 
@@ -20,6 +22,7 @@ DOUBLED_POINTS = (-1, 0, 1, 1 / 2, -1 / 2)
 # Below these, the transforms cost more than they save.
 FEWEST_CHANNELS, FEWEST_PIXELS = 32, 512
 MOST_VALUES = 2**25  # in x; the windows and their products take several times its memory
+PART_VALUES, PART_TILES = 2**20, 128  # in a part of a batch; with fewer tiles, reading the kernel would take over
 
 
 def pays(x: Array, kernel: Array, repeats: int = 1) -> bool:
@@ -30,8 +33,35 @@ def pays(x: Array, kernel: Array, repeats: int = 1) -> bool:
 @functools.partial(jax.jit, static_argnums=2)
 def convolve(x: Array, kernel: Array, repeats: int = 1) -> Array:
     """With `repeats` of 2, as if each pixel of x were 2 × 2."""
+    for axis in 0, 1:
+        kernel = _combine(_transforms(repeats)[1], jnp.unstack(kernel, axis=axis))
+    return _in_parts(x, kernel, repeats)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _in_parts(x: Array, kernel: Array, repeats: int) -> Array:
+    """A few images at a time, so that their windows stay in the cache. Derivatives keep those, so take all at once."""
+    count = math.gcd(len(x), 2 ** max(0, round(math.log2(PART_VALUES * len(x) / x.size))))
+    tiles = count * math.prod(x.shape[1:3]) * repeats**2 / TILE**2
+    if len(x) < 4 * count or tiles < PART_TILES or jax.device_count() > 1:  # which may each hold some of the images
+        return _tiled(x, kernel, repeats)
+    y = jax.lax.map(lambda part: _tiled(part, kernel, repeats), x.reshape(-1, count, *x.shape[1:]))
+    return y.reshape(len(x), *y.shape[2:])
+
+
+@functools.partial(_in_parts.defjvp, symbolic_zeros=True)
+def _all_at_once(repeats: int, primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """A tangent of zeros, as the kernel's is in TiM's JVP, gets no product."""
+    operands = dict(zip(("x", "kernel"), primals, strict=True))
+    moving = {name: x for name, x in zip(operands, tangents, strict=True) if not isinstance(x, SymbolicZero)}
+    at = {name: operands[name] for name in moving}
+    return jax.jvp(lambda moved: _tiled(**operands | moved, repeats=repeats), (at,), (moving,))
+
+
+def _tiled(x: Array, kernel: Array, repeats: int) -> Array:
+    """`kernel` is transformed already."""
     batch, height, width, channels = x.shape
-    of_window, of_kernel, of_products = _transforms(repeats)
+    of_window, _, of_products = _transforms(repeats)
     step, points = TILE // repeats, len(of_window)
     rows, columns = -(-height // step), -(-width // step)
     below, right = step * (rows + 1) - height - 1, step * (columns + 1) - width - 1
@@ -44,12 +74,10 @@ def convolve(x: Array, kernel: Array, repeats: int = 1) -> Array:
         window = [jax.lax.slice_in_dim(line, 0, -1, axis=axis) for line in lines]
         window += [jax.lax.slice_in_dim(line, 1, None, axis=axis) for line in lines[:2]]
         x = _combine(of_window, window)
-    for axis in 0, 1:
-        kernel = _combine(of_kernel, jnp.unstack(kernel, axis=axis))
     y = x.reshape(points**2, -1, channels) @ kernel.reshape(points**2, channels, -1)
 
-    y = _combine(of_products, jnp.unstack(y.reshape(points, points, batch, rows, columns, -1)), axis=4)
-    y = _combine(of_products, jnp.unstack(y.reshape(points, batch, rows, TILE * columns, -1)), axis=2)
+    y = _interleave(of_products, jnp.unstack(y.reshape(points, points, batch, rows, columns, -1)), 4)
+    y = _interleave(of_products, jnp.unstack(y.reshape(points, batch, rows, TILE * columns, -1)), 2)
     return y.reshape(batch, TILE * rows, TILE * columns, -1)[:, : repeats * height, : repeats * width]
 
 
@@ -71,3 +99,16 @@ def _combine(matrix: np.ndarray, parts: Sequence[Array], axis: int = 0) -> Array
     """matrix @ parts, stacked along `axis`. As sums, it skips the matrix's zeros and needs no transposes."""
     terms = ([np.float32(w) * part for w, part in zip(row, parts, strict=True) if abs(w) > 1e-9] for row in matrix)
     return materialised(jnp.stack([sum(rest, first) for first, *rest in terms], axis))
+
+
+def _interleave(matrix: np.ndarray, parts: Sequence[Array], axis: int) -> Array:
+    """`_combine` for an inner axis, as one loop that reads each part once. Its own transpose would be slow."""
+
+    @jax.custom_jvp
+    def in_one_loop(*parts: Array) -> Array:
+        columns = matrix.T.astype(np.float32).reshape(len(parts), -1, *[1] * (parts[0].ndim - axis))
+        first, *rest = (column * jnp.expand_dims(part, axis) for column, part in zip(columns, parts, strict=True))
+        return materialised(sum(rest, first))
+
+    in_one_loop.defjvp(lambda parts, tangents: (in_one_loop(*parts), _combine(matrix, tangents, axis)))
+    return in_one_loop(*parts)

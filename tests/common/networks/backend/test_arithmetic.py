@@ -5,7 +5,7 @@ import pytest
 
 from common.errors import UserError
 from common.networks.backend import norms, winograd
-from common.networks.backend.arithmetic import convolve, matmul, stream, swap_pairs
+from common.networks.backend.arithmetic import convolve, convolve_doubled, matmul, stream, swap_pairs
 from common.networks.backend.selection import backend as current_backend
 from common.networks.backend.selection import finely, using
 from tests.reference import error
@@ -29,8 +29,11 @@ def test_bfloat16_matmul_differentiates_in_both_modes(rows, backend):
 
 
 @pytest.mark.skipif(current_backend() != "cpu", reason="Only CPUs use it.")
-@pytest.mark.parametrize("shape", [(2, 16, 16), (5, 9, 14), (1, 1, 515)])
-def test_winograd_is_the_direct_convolution_in_both_modes(shape, monkeypatch):
+@pytest.mark.parametrize(
+    ("shape", "convolve"),
+    [((2, 16, 16), convolve), ((5, 9, 14), convolve), ((1, 1, 515), convolve), ((5, 5, 6), convolve_doubled)],
+)
+def test_winograd_is_the_direct_convolution_in_both_modes(shape, convolve, monkeypatch):
     def results():
         x, kernel = normal(*shape, 32), normal(3, 3, 32, 40)
         y, pull_back = jax.vjp(lambda x, kernel: convolve(x, kernel, jnp.float32), x, kernel)
@@ -41,6 +44,15 @@ def test_winograd_is_the_direct_convolution_in_both_modes(shape, monkeypatch):
     monkeypatch.setattr(winograd, "FEWEST_CHANNELS", 1000)
     for ours, direct in zip(fast, jax.jit(lambda: results())(), strict=True):
         assert 0 < error(ours, direct) < 3e-6
+
+
+def test_winograd_takes_a_large_batch_in_parts_and_a_still_kernel_costs_no_product(monkeypatch):
+    monkeypatch.setattr(winograd, "PART_VALUES", 2**13)
+    x, kernel = normal(8, 32, 32, 4), normal(3, 3, 4, 4)
+    assert "scan" in str(jax.make_jaxpr(winograd.convolve)(x, kernel))
+    assert error(winograd.convolve(x, kernel), convolve(x, kernel, jnp.float32)) < 3e-6
+    pushed = jax.make_jaxpr(lambda x: jax.jvp(lambda x: winograd.convolve(x, kernel), (x,), (x,)))(x)
+    assert str(pushed).count("dot_general") == 2
 
 
 def test_float32_is_float32(backend):
