@@ -82,7 +82,9 @@ def test_the_migration_binds_every_argument_of_every_released_choice():
         migrated = migration.run_from_1(
             {"config": config | {"pipeline": "tim" if field in FIELDS["tim"] else "bridge"}}
         )
-        assert parse(migrated["config"].get(field) or migrated["config"]["data"][field], field) == expected, line
+        found = parse(migrated["config"].get(field) or migrated["config"]["data"][field], field)
+        later = found.kwargs if field == "network" else {}  # arguments that were added since
+        assert found == expected._replace(kwargs=later | expected.kwargs), line
 
 
 @pytest.mark.parametrize(

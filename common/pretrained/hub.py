@@ -13,7 +13,6 @@ from common.storage.files import read_object
 
 Config = Mapping[str, Any]  # a publisher's config.json
 LONGEST_TIMEOUT = 2_000_000  # seconds; with a longer one, any connection that has to wait overflows epoll
-_GIVE = "Give a model's folder, or its Hub name as owner/model."
 
 
 def fetch(name_or_folder: str, *file_names: str) -> epath.Path:
@@ -30,9 +29,11 @@ def find(name_or_folder: str, *file_names: str) -> epath.Path | None:
     folder = epath.Path(name_or_folder).expanduser()
     if folder.is_dir():
         return next((folder / file for file in file_names if (folder / file).exists()), None)
-    require(is_name(name_or_folder), f"There is no folder {name_or_folder}. {_GIVE}")
+    fix = "Give a model's folder, or its Hub name as owner/model."
+    require(is_name(name_or_folder), f"There is no folder {name_or_folder}. {fix}")
     import huggingface_hub as hub
 
+    hub.constants.HF_HUB_ETAG_TIMEOUT = min(hub.constants.HF_HUB_ETAG_TIMEOUT, LONGEST_TIMEOUT)
     # A path, None, or a mark that the Hub has no such file
     known = {file: hub.try_to_load_from_cache(name_or_folder, file) for file in file_names}
     downloads = (_download(name_or_folder, file) for file in file_names if known[file] is None)
@@ -48,7 +49,6 @@ def _download(name: str, file_name: str) -> str | None:
     import huggingface_hub as hub
     from huggingface_hub import constants, errors
 
-    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, LONGEST_TIMEOUT)
     try:
         # Without a network this fails at once, whereas the download would keep retrying.
         with contextlib.suppress(errors.EntryNotFoundError):  # which the download notes in the cache

@@ -125,6 +125,16 @@ def test_the_hidden_matrices_are_those_that_stored_optimiser_states_have(network
     }
 
 
+@pytest.mark.parametrize("network", ["unet(8, (1,), 1, middle='none', interval_scale=3.0)", "local(8, 1)"])
+def test_weights_that_ignore_the_interval_give_what_r_equal_to_t_gave(network):
+    built = pipeline(network, precision="float32", output="direct")
+    x, t = np.ones((2, 8, 8, 1), np.float32), np.array([0.9, 0.5])
+    f = jax.jit(lambda weights, r: built.transition(weights)(x, t, r, Condition(jnp.arange(2))))
+    weights = random_weights(built)
+    assert not np.allclose(f(weights, t / 3), f(weights, t), atol=1e-3)
+    np.testing.assert_allclose(f(built.blueprint.abstract.ignoring_interval(weights), t / 3), f(weights, t), atol=1e-4)
+
+
 def test_an_own_network_says_which_matrices_are_hidden():
     assert pipeline("stateful").hidden_matrices() == {"middle.kernel": (8, 8)}
 
