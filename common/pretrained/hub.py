@@ -31,11 +31,11 @@ def find(name_or_folder: str, *file_names: str) -> epath.Path | None:
         return next((folder / file for file in file_names if (folder / file).exists()), None)
     fix = "Give a model's folder, or its Hub name as owner/model."
     require(is_name(name_or_folder), f"There is no folder {name_or_folder}. {fix}")
-    import huggingface_hub as hub
+    from huggingface_hub import constants, try_to_load_from_cache
 
-    hub.constants.HF_HUB_ETAG_TIMEOUT = min(hub.constants.HF_HUB_ETAG_TIMEOUT, LONGEST_TIMEOUT)
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, LONGEST_TIMEOUT)
     # A path, None, or a mark that the Hub has no such file
-    known = {file: hub.try_to_load_from_cache(name_or_folder, file) for file in file_names}
+    known = {file: try_to_load_from_cache(name_or_folder, file) for file in file_names}
     downloads = (_download(name_or_folder, file) for file in file_names if known[file] is None)
     return next((epath.Path(x) for x in itertools.chain(known.values(), downloads) if isinstance(x, str)), None)
 
