@@ -45,8 +45,16 @@ def _in_parts(x: Array, kernel: Array, repeats: int) -> Array:
     tiles = count * math.prod(x.shape[1:3]) * repeats**2 / TILE**2
     if len(x) < 4 * count or tiles < PART_TILES or jax.device_count() > 1:  # which may each hold some of the images
         return _tiled(x, kernel, repeats)
-    y = jax.lax.map(lambda part: _tiled(part, kernel, repeats), x.reshape(-1, count, *x.shape[1:]))
-    return y.reshape(len(x), *y.shape[2:])
+    x = materialised(x)
+    parts = x.reshape(-1, count, *x.shape[1:])
+    sides = repeats * x.shape[1], repeats * x.shape[2], kernel.shape[-1]
+
+    def fill(i: Array, y: Array) -> Array:
+        return jax.lax.dynamic_update_index_in_dim(y, _tiled(parts[i], kernel, repeats), i, 0)
+
+    # Made from x. Zeros, as `lax.map` starts from, would be allocated for all layers at the program's start.
+    y = jnp.broadcast_to(x[0, 0, 0, 0], (*parts.shape[:2], *sides))
+    return jax.lax.fori_loop(0, len(parts), fill, y).reshape(len(x), *sides)
 
 
 @functools.partial(_in_parts.defjvp, symbolic_zeros=True)

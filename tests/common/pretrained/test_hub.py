@@ -1,5 +1,8 @@
+from unittest import mock
+
 import huggingface_hub
 import pytest
+from huggingface_hub import errors
 
 from common.errors import UserError
 from common.pretrained import hub
@@ -36,6 +39,18 @@ def test_offline_a_downloaded_file_is_found_and_another_is_refused_in_one_line(m
     assert hub.read_config("facebook/dinov2-small")["hidden_size"] == 384
     with pytest.raises(UserError, match=r"\ACannot get config.json of nobody/nothing .*connection.*\Z"):
         hub.fetch("nobody/nothing", "config.json")
+
+
+def test_the_first_file_that_the_hub_has_is_taken(monkeypatch):
+    def download(name, file):
+        if file != "unet/config.json":
+            raise errors.RemoteEntryNotFoundError(file, response=mock.MagicMock())
+        return f"/cache/{file}"
+
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", lambda *args, **kwargs: None)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert str(hub.fetch("nobody/nothing", "config.json", "unet/config.json")) == "/cache/unet/config.json"
+    assert hub.find("nobody/nothing", "model_index.json") is None
 
 
 def test_an_endless_timeout_is_cut_to_what_a_socket_can_wait(monkeypatch):
