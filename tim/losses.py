@@ -84,7 +84,9 @@ def cosine_distance(a: Array, b: Array) -> PerRow:
 def draw_rows(objective: Objective, transport: Transport, x: Images, condition: object, keys: Keys) -> Rows:
     """Each row's noise and times follow from its key [B]."""
     time_keys, noise_keys = split_rows(keys, 2)
-    return Rows(x, normal_rows(noise_keys, x.shape[1:]), *objective.draw_times(transport.clock, time_keys), condition)
+    noise = normal_rows(noise_keys, x.shape[1:])
+    noise = noise - transport.leak * x if transport.clock.part_of else noise
+    return Rows(x, noise, *objective.draw_times(transport.clock, time_keys), condition)
 
 
 def transition_loss(

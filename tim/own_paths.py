@@ -115,6 +115,9 @@ def loss(transport: Transport, network: WithFeatures, rows: dict[str, Array], co
     f, features = network(x_t, t, r, condition)
     error = row_mean((f - target) ** 2)
     estimate, image = (transport.data_and_noise(x_t, value, t)[0] for value in (f, target))
+    # An error in ε is σ / α times larger in the estimate. Unscaled, a term would teach little but the first jump.
+    now, fixed = transport.at(t), jax.lax.stop_gradient(estimate)
+    estimate = fixed + (estimate - fixed) / per_row(jnp.maximum(abs(now.sigma / now.determinant), 1), f)
     times = transport.clock.unit(t), transport.clock.unit(r)
     return Loss(jnp.sqrt(error + SMALL_ERROR**2).mean(), {"loss": error.mean()}, features, estimate, image, *times)
 

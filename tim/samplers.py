@@ -112,7 +112,7 @@ def guided[Tree](
 def _jump_and_diffuse(transport: Transport, f: Field, x: Array, t: Array, s: Array, r: Array, noise: Array) -> Array:
     """Jumps to s ≤ r, then follows the forward process back up to r, which keeps the marginal exactly."""
     low, high = transport.at(s), transport.at(r)
-    k = high.alpha / low.alpha
+    k = (high.alpha - transport.leak * high.sigma) / (low.alpha - transport.leak * low.sigma)
     spread = jnp.sqrt(jnp.maximum(high.sigma**2 - (k * low.sigma) ** 2, 0))
     return k * transport.jump(x, f(x, t, s), t, s) + jnp.where(s < r, spread, 0) * noise
 
@@ -207,7 +207,8 @@ def sde(rho: float = 0.2) -> Sampler:
 
     def step(transport: Transport, f: Field, x: Images, t: Scalar, r: Scalar, noise: Images) -> Images:
         now, rate, output = transport.at(t), transport.rates(t), f(x, t, r)
-        predicted_noise = transport.data_and_noise(x, output, t)[1]
+        data, implied_noise = transport.data_and_noise(x, output, t)
+        predicted_noise = implied_noise + transport.leak * data
         strength = rho * (now.alpha * rate.sigma - rate.alpha * now.sigma) * (t - r)
         # As in the authors' code, the first and the last step are deterministic.
         strength = jnp.where((t < transport.clock.high) & (r > transport.clock.low), strength, 0)

@@ -106,12 +106,18 @@ class Transport:
         now = self.at(t)
         return now.sigma / (now.alpha + now.sigma), now.alpha + now.sigma
 
+    @property
+    def leak(self) -> ArrayLike:
+        """α / σ at a lowered top. Training takes ε − leak · x as its noise, so that x_t is pure noise there."""
+        top = self.at(self.clock.high)
+        return top.alpha / top.sigma if self.clock.part_of else 0.0
+
     def with_shift(self, shift: float) -> "Transport":
         """The same coefficients, on a clock with this `shift`."""
         return Transport(self.formula, dataclasses.replace(self.clock, shift=shift))
 
-    def below(self, noise: float, root: float = 7.0) -> "Transport":
-        """The same coefficients, on a clock that ends where σ / α is `noise`, and is even in its `root`, as EDM's is.
+    def below(self, noise: float, root: float = 4.0) -> "Transport":
+        """The same coefficients, on a clock that ends where σ / α is `noise`, and is even in its `root`, as EDM's is in the seventh.
 
         An infinite root is the logarithm.
 
