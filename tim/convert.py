@@ -69,18 +69,24 @@ def from_official(config: ConfigDict, tensors: Tensors) -> tuple[Run, Params]:
 
 def convert(blueprint: Blueprint[Network], tensors: Tensors) -> Params:
     """Separates the fused q, k and v, and drops the projector unless the network has one."""
-    separate = {}
     for name in map(_torch_name, blueprint.shapes):
         fused_name = re.sub(r"\.attn\.[qkv]\.", ".attn.qkv.", re.sub(r"cross_attn\.[kv]\.", "cross_attn.kv.", name))
         require(fused_name in tensors, f"The weights lack tensor {fused_name}. Are they for this kind of model?")
+    if "projector.0.kernel" not in blueprint.shapes:
+        tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("projector.")}
+    return from_torch(blueprint.shapes, unfused(tensors, blueprint.abstract.feature_width), _torch_name)
+
+
+def unfused(tensors: Tensors, width: int) -> dict[str, np.ndarray]:
+    """With attention's q, k and v apart."""
+    separate = {}
     for name, tensor in tensors.items():
         if fused := re.fullmatch(r"(.*attn\.)(qkv|kv)(\.\w+)", name):
             prefix, letters, leaf = fused.groups()
-            width = blueprint.abstract.feature_width
             expected = (len(letters) * width, width)[: 1 + (leaf == ".weight")]
             require(tensor.shape == expected, f"Tensor {name} has shape {tensor.shape}, not {expected}.")
             for letter, part in zip(letters, np.split(tensor, len(letters)), strict=True):
                 separate[prefix + letter + leaf] = part
-        elif "projector.0.kernel" in blueprint.shapes or not name.startswith("projector."):
+        else:
             separate[name] = tensor
-    return from_torch(blueprint.shapes, separate, _torch_name)
+    return separate

@@ -15,7 +15,7 @@ from common.pretrained import hub
 from common.storage import exports
 from common.storage.weights import read_tensors
 from common.storage.workdir import HUB_PREFIX, Run
-from tim import diffusers_pipeline
+from tim import diffusers_pipeline, dit_family
 
 CONVERTERS = {"tim": tim.convert.from_official, "bridge": bridge.convert.from_official}
 SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
@@ -39,6 +39,8 @@ def run(config: ConfigDict | None, weights: str, workdir: str, overrides: Mappin
 
 def _from_file(config: ConfigDict | None, path: epath.Path, overrides: Mapping[str, str]) -> tuple[Run, Params]:
     tensors = read_tensors(path)
+    if dit_family.recognises(tensors):
+        return dit_family.convert(config, tensors, path.name, overrides)
     message = f"{path} holds a diffusers model's weights alone. Give its folder, with the config and the scheduler."
     require("time_embedding.linear_1.weight" not in tensors, message)
     require(config, f"import needs --config for {path}, such as tim_released_256 or ddbm_diode.")

@@ -15,6 +15,7 @@ from etils import epath
 from common.arrays import Params
 from common.errors import UserError, require
 from common.storage.files import on_local_disk, open_atomically
+from common.storage.torch_files import FLAGS, Checkpoint, unwrapped
 
 Tensors = Mapping[str, np.ndarray]
 
@@ -42,13 +43,13 @@ def read_tensors(path: epath.PathLike) -> dict[str, np.ndarray]:
     except ImportError:
         raise UserError(f"Reading {path.name} needs PyTorch: pip install torch, or use a .safetensors file.") from None
     try:
-        with path.open("rb") as file:
-            state = torch.load(file, map_location="cpu", weights_only=True)
+        with path.open("rb") as file, torch.serialization.safe_globals([*FLAGS]):
+            state, args = unwrapped(torch.load(file, map_location="cpu", weights_only=True))
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError):
         raise UserError(f"{path} is damaged or holds pickled code, which is never run. Give plain tensors.") from None
     plain = isinstance(state, Mapping) and all(map(torch.is_tensor, state.values()))
     require(plain, f"{path} is not a dict of tensors. Save the model's state_dict() alone.")
-    return {name: tensor.detach().float().numpy() for name, tensor in state.items()}
+    return Checkpoint({name: tensor.detach().float().numpy() for name, tensor in state.items()}, args)
 
 
 def write_tensors(path: epath.Path, params: Params) -> None:
