@@ -118,10 +118,25 @@ def evaluate(
         )
 
 
-def export(workdir: File, out: File, plugins: Plugins = (), **fields: object) -> None:
-    """Writes the averaged weights as safetensors, with their config, to a new folder."""
+def export(
+    workdir: File,
+    out: File,
+    plugins: Plugins = (),
+    *,
+    steps: int | None = None,
+    size: tuple[int, int] | None = None,
+    mean: bool = False,
+    **fields: object,
+) -> None:
+    """Writes the averaged weights as safetensors, with their config, to a new folder.
+
+    An `out` that ends in .onnx gets the whole sampler instead, of so many `steps`. See docs/onnx.md.
+
+        anystep.export("runs/tim_digits", "digits.onnx", steps=2, sampler="deterministic", guidance=1.5)
+    """
     with own_settings():
         from anystep.commands import export
 
         common.plugins.load(plugins)
-        export.run(os.fspath(workdir), fields, os.fspath(out))
+        calls, sides = None if steps is None else [str(steps)], "x".join(map(str, size)) if size else None
+        export.run(os.fspath(workdir), fields, os.fspath(out), calls, size=sides, mean=mean)

@@ -12,6 +12,7 @@
   prepare      --config=FILE --out=DIR           images → shards of pixels or latents
   import       --weights=NAME_OR_PATH --workdir=DIR [--config=FILE]   a diffusers model, or official PyTorch weights
   export       --workdir=DIR --out=DIR           averaged weights as safetensors, with their config
+  export       --workdir=DIR --out=x.onnx [--steps=1] [--sampler=CHOICE] [--guidance=W] [--size=HxW] [--mean]
   benchmark    --config=FILE [--steps=1] [--count=N]           speed and memory of training and sampling
   plan         --config=FILE [--gpus=1] [--count=N] [--out=DIR]   what it needs on H100s, with none at hand
   compare      --workdirs=A,B,C --out=DIR        one table and one plot over runs
@@ -80,7 +81,7 @@ COMMANDS = {
     "inspect": ("inspect", "config", "out"),
     "prepare": ("prepare", "config out", ""),
     "import": ("import_weights", "weights workdir", "config"),
-    "export": ("export", "workdir out", ""),
+    "export": ("export", "workdir out", "steps sampler guidance size mean"),
     "benchmark": ("benchmark", "config", "steps count"),
     "plan": ("plan", "config", "gpus count out"),
     "compare": ("compare", "workdirs out", ""),

@@ -20,6 +20,7 @@ from common.errors import UserError, require
 from common.storage.files import PARTIAL, files_under, is_remote, read_object, write_atomically
 
 SIGNATURE = "anystep"
+UNSIGNED = f"{SIGNATURE} 00000000"  # holds the place of a signature at a file's end
 MANIFEST = ".anystep.json"
 STAGING = ".anystep-partial"
 SPREAD = ".spread"  # ends the stem of an uncertainty map, which lies among the samples and is not one
@@ -50,7 +51,7 @@ class Output(NamedTuple):
             self._require_unchanged(self.path / name, self._is_as_written(name, written[name]))
 
     def require_replaceable_file(self) -> None:
-        """For a .png or an .npz."""
+        """For a .png, an .npz, or an ONNX model and its weights."""
         if not self.path.exists():
             return
         require(not self.path.is_dir(), f"{self.path} is a folder. {self.fix}")
@@ -152,9 +153,29 @@ def archive_signature(archive: zipfile.ZipFile) -> str:
     return f"{SIGNATURE} {zlib.crc32(repr([(x.filename, x.CRC) for x in archive.infolist()]).encode()):08x}"
 
 
+def sign_at_end(path: os.PathLike[str]) -> None:
+    """For ONNX's files. The signature takes the place of `UNSIGNED`, or else is added."""
+    with open(path, "r+b") as file:
+        if _end_signatures(file)[0] != UNSIGNED:
+            file.write(UNSIGNED.encode())
+        signature = _end_signatures(file)[1]
+        file.seek(-len(UNSIGNED), os.SEEK_END)
+        file.write(signature.encode())
+
+
+def _end_signatures(file: IO[bytes]) -> tuple[str, str]:
+    left, checksum = file.seek(0, os.SEEK_END) - len(UNSIGNED), 0
+    file.seek(0)
+    while left > 0 and (part := file.read(min(left, 2**24))):
+        left, checksum = left - len(part), zlib.crc32(part, checksum)
+    return file.read().decode("latin-1"), f"{SIGNATURE} {checksum:08x}"
+
+
 def _signatures(file: IO[bytes], suffix: str) -> tuple[str, str]:
     """The one that it has, and the one that its contents would get."""
     with contextlib.suppress(OSError, ValueError, SyntaxError, zipfile.BadZipFile, Image.DecompressionBombError):
+        if suffix in (".onnx", ".data"):
+            return _end_signatures(file)
         if suffix == ".npz":
             archive = zipfile.ZipFile(file)
             return archive.comment.decode(), archive_signature(archive)

@@ -24,7 +24,7 @@ from anystep.runs import read_config
 from tests.runs import DIT, ROOT, SMALL, losses
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLES = ["on_arrays.py", "own_loss_term.py", "own_network.py", "own_transport.py"]
+EXAMPLES = ["on_arrays.py", "own_loss_term.py", "own_network.py", "own_transport.py", "translate_with_onnx.py"]
 SHORT = ["--config.steps=4", "--config.sample_every=0"]
 TINY = [*SHORT, "--config.optimizer=adamw", f"--config.network={DIT}"]
 each_page = pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
