@@ -22,8 +22,8 @@ from ml_collections import ConfigDict
 from bridge.anystep import AnyStep
 from bridge.method import Given, Translator
 from common.arrays import Images, Keys, Loop, PerRow, Scalar, normal_rows, row_mean, split_rows
-from common.choices import choose, parse_sum
-from common.errors import UserError
+from common.choices import choose, parse, parse_sum
+from common.errors import UserError, require
 from common.networks import table as networks
 from common.networks.backend.compiler import materialised
 from common.networks.protocol import Condition, Network, Task
@@ -70,6 +70,8 @@ class Moments(NamedTuple):
 class Residual(AnyStep):
     def __init__(self, config: ConfigDict):
         super().__init__(config)
+        whole = parse(config.transport, "transport").name == "ot_fm" and config.top_noise in (0, "auto")
+        require(whole, "The residual bridge's transport must be ot_fm, with no top_noise.")
         outputs = self.tables["output"]
         self.output = choose({**outputs, "bounded": outputs["image"]}, config.output, "output")  # e has no range
         self.period *= DETAIL_EVERY

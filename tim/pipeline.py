@@ -173,7 +173,11 @@ class TimPipeline(Pipeline):
         """A class keeps the embedding of its name. A new one starts as "no label", which is the unconditional model."""
         params = {name: value for name, value in params.items() if not name.startswith(f"{repa.PROJECTOR}.")}
         names, old_label = self.run.data.class_names, {name: label for label, name in enumerate(data.class_names)}
-        if not old_label or data.class_names == tuple(map(str, range(len(names)))):  # as in imported weights
+        if not old_label:  # a condition that the weights never had begins by changing nothing
+            shapes = self.blueprint.shapes
+            added = (name for name in shapes if name.endswith((".embedding", "text.kernel")))
+            return {name: jnp.zeros(shapes[name].shape) for name in added} | params
+        if data.class_names == tuple(map(str, range(len(names)))):  # as in imported weights
             return params
         params = self.blueprint.abstract.with_classes(params, [old_label.get(name, -1) for name in names])
         if names:
