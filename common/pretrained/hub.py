@@ -61,6 +61,8 @@ def _download(name: str, file_name: str) -> str | None:
     except (errors.RepositoryNotFoundError, errors.EntryNotFoundError, errors.HFValidationError):
         fix = "Check the name (a private model needs `hf auth login`)"
     except Exception as error:  # the HTTP library, and so its exceptions, vary with huggingface_hub's version
+        if isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404:
+            return None  # a mirror does not say what is missing
         fix = f"After this {type(error).__name__}, check the name, the connection and the disk"
     raise UserError(f"Cannot get {file_name} of {name} from the Hugging Face Hub. {fix}, or give a folder with it.")
 
