@@ -23,8 +23,8 @@ _OBJECTIVE = {
     "jump_sampler": "deterministic",
 }
 _IMPROVED = {"diffusion_share": 0.75, "model_tangent": True, "fade": 0.25, "jump_sampler": "overshoot"}
-_DIT = {"patch": 2, "rank": 0, "official_rope": False, "channels": 0, "text_width": 0, "positions": False}
-_DIT |= {"original": False, "grid": 0, "mlp_width": 0, "interval_scale": 1.0}
+_DIT: dict[str, Any] = {"patch": 2, "rank": 0, "official_rope": False, "channels": 0, "text_width": 0}
+_DIT |= {"positions": False, "original": False, "grid": 0, "mlp_width": 0, "interval_scale": 1.0}
 _DITS = {"": (None,) * 3, "_tiny": (128, 4, 4), "_s": (384, 12, 6), "_b": (768, 12, 12), "_l": (1024, 24, 16)}
 _DITS |= {"_xl": (1152, 28, 16)}
 _UNET = {"channels": 64, "multipliers": (1, 2, 2), "blocks": 2, "attention_levels": (), "head_width": 64, "groups": 32}
