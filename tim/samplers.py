@@ -39,6 +39,7 @@ class Sampler(NamedTuple):
     span: Callable[[Transport], Transport] = lambda transport: transport  # on the clock that it runs down
     remembered: int = 0  # arrays like x, at first zeros; with any, its step takes and gives the tuple (x, *those)
     default_steps: int = 4
+    plain_start: bool = False  # on a discrete schedule it starts from the noise itself, as diffusers does
 
     def state[Tree](self, x: Tree) -> Tree | tuple[Tree, ...]:
         """The shapes that its loop carries, from those of x."""
@@ -75,7 +76,7 @@ def sample(
         t, r = sampler.grid(clock, i, steps)
         return sampler.step(transport, f, state, t, r, normal(fold_rows(keys, i), noise.shape[1:]))
 
-    start = transport.at(clock.high).sigma * noise
+    start = noise if sampler.plain_start and clock.ticks else transport.at(clock.high).sigma * noise
     memory = [jnp.zeros_like(start)] * sampler.remembered
     x = loop(steps, advance, (start, *memory))[0] if memory else loop(steps, advance, start)
     return x / transport.at(clock.low).alpha  # EDM's x_t is scaled even at the low end
@@ -138,7 +139,8 @@ def ddim() -> Sampler:
         rounded = tick / ticks, jnp.maximum(tick - ticks // steps, 0) / ticks
         return jax.tree.map(lambda a, b: jnp.where(steps <= ticks, a, b), rounded, _even(clock, i, steps))
 
-    return euler()._replace(grid=grid, span=lambda x: Transport(x.formula, x.clock.whole), default_steps=20)
+    whole = euler()._replace(span=lambda x: Transport(x.formula, x.clock.whole))
+    return whole._replace(grid=grid, default_steps=20, plain_start=True)
 
 
 def multistep(order: int = 2, top_noise: float = 80.0) -> Sampler:

@@ -75,6 +75,7 @@ def test_an_import_computes_what_diffusers_does_for_any_r(variant, imported, tmp
     ],
 )
 def test_ddim_gives_the_images_of_diffusers(scheduler, imported, tmp_path):
+    scheduler = scheduler | {"beta_end": 0.005}  # so that σ is well below 1 at the start
     unet = saved(tmp_path / "theirs", LEAST, scheduler)
     model = imported(tmp_path / "theirs")
     ddim = diffusers.DDIMScheduler(timestep_spacing="trailing", clip_sample=False, **scheduler)
