@@ -89,8 +89,9 @@ class _Lowering:
                 values.update(zip(map(id, outputs), jax.tree.leaves(results), strict=True))
             return [values[id(x)] for x in wanted]
 
-        # It warns of each of its converters that does not suit this JAX, needed or not.
-        with mock.patch.object(logging.getLogger("jax2onnx.plugins.plugin_system"), "disabled", True):
+        # It warns of each of its converters that does not suit this JAX, needed or not, and replaces cumsum for good.
+        quiet = mock.patch.object(logging.getLogger("jax2onnx.plugins.plugin_system"), "disabled", True)
+        with quiet, mock.patch.object(jax.numpy, "cumsum", jax.numpy.cumsum):
             graph = jax2onnx.to_onnx(compute, list(map(_shape, given)), opset=OPSET, return_mode="ir").graph
         copies = {x: self._value(op, given[int(x.name.removeprefix("in_"))]) for x in graph.inputs}
         copies |= {x: constant(x.const_value.numpy()) for x in graph.initializers.values()}
