@@ -126,7 +126,7 @@ def _run(config: ConfigDict, tensors: Tensors, args: Args) -> Run:
     heads = parse(config.network, "network").kwargs.get("heads") or args.get("num_heads") or HEADS.get(width)
     require(heads, f"The file does not say how many heads a width of {width} has. Add --config.network='dit(heads=N)'.")
     clock = Method.of(config).transport.clock.whole
-    span = float(clock.c_noise(clock.high) - clock.c_noise(clock.low))
+    span = np.ptp(np.asarray(clock.c_noise(jnp.array([clock.low, clock.high], float)))).item()
     sizes = {"width": width, "depth": _depth(tensors), "heads": heads, "patch": patch, "original": True, "grid": grid}
     sizes |= {"mlp_width": shape_of(tensors, "blocks.0.mlp.fc1.weight", 2)[0], "interval_scale": INTERVAL_SPAN / span}
     # REPA's projectors were trained against its authors' encoders, and serve nothing else.
@@ -168,5 +168,5 @@ def _reversed(params: Params) -> Params:
     """f(x, t) = −SiT(x, 1 − t). The sinusoids of 1 − t are a reflection of those of t."""
     on_cos, on_sin = np.split(params["time.first.kernel"], 2)
     cos, sin = np.split(np.asarray(sinusoids(jnp.ones(1), 2 * len(on_cos))).T, 2)
-    kernel = np.concatenate([cos * on_cos + sin * on_sin, sin * on_cos - cos * on_sin])
+    kernel = jnp.concatenate([cos * on_cos + sin * on_sin, sin * on_cos - cos * on_sin])
     return params | {"time.first.kernel": kernel} | {name: -params[name] for name in ("head.kernel", "head.bias")}
