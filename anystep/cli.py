@@ -139,7 +139,8 @@ def main(argv: list[str]) -> int:
         from common.training.continuing import inheriting
 
         config = read_config(options["config"], overrides)
-        options["config"] = inheriting(config, overrides) if command in ("prepare", "benchmark", "plan") else config
+        as_trained = command in ("prepare", "inspect", "benchmark", "plan")
+        options["config"] = inheriting(config, overrides) if as_trained else config
     if "config" not in options or command in ("train", "sweep", "import"):
         options["overrides"] = overrides
     return importlib.import_module(f"anystep.commands.{module}").run(**options) or 0

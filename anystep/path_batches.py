@@ -22,6 +22,13 @@ _STREAM = 2  # of the seed's keys; the trainer has 0 and 1
 Batches = Generator[Batch, None, None]
 
 
+def pool_size(pipeline: TimPipeline) -> int:
+    """Each round of training begins by solving so many batches of paths, one in each step."""
+    assert pipeline.paths
+    block_bytes = 8 * pipeline.paths.jumps * pipeline.run.config.batch_size * math.prod(pipeline.training_shape)
+    return min(max(POOL_BYTES // block_bytes, 1), MOST_BLOCKS)
+
+
 def batches(pipeline: TimPipeline, teacher: Params, mesh: Mesh, start: int) -> Batches:
     """This host's rows, from step `start` on. A row depends on the seed, the step and its place alone."""
     config, paths = pipeline.run.config, pipeline.paths
@@ -36,8 +43,7 @@ def batches(pipeline: TimPipeline, teacher: Params, mesh: Mesh, start: int) -> B
         return pipeline.path_examples(weights, row_keys(key, rows))
 
     solved = compiler.jit(layout.on_each_device(solve, (P(), P(), layout.by_row.spec), P(None, AXES)))
-    block_bytes = 8 * paths.jumps * config.batch_size * math.prod(pipeline.training_shape)
-    pool = min(max(POOL_BYTES // block_bytes, 1), MOST_BLOCKS)
+    pool = pool_size(pipeline)
 
     @functools.lru_cache(pool)
     def block(number: int) -> Batch:
@@ -48,6 +54,4 @@ def batches(pipeline: TimPipeline, teacher: Params, mesh: Mesh, start: int) -> B
         examples = block(visit // (paths.jumps * paths.passes) * pool + slot)
         return {name: x[(visit + rows) % paths.jumps, np.arange(len(rows))] for name, x in examples.items()}
 
-    # The first paths come before the first step, or the forecast would take every step to need new ones.
-    first = [batch(step) for step in range(start, min(start + pool, config.steps))]
-    yield from itertools.chain(first, map(batch, itertools.count(start + len(first))))
+    yield from map(batch, itertools.count(start))

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 
 from common.arrays import Shapes
 from common.choices import parse_sum
-from common.config import sides
+from common.config import override, sides
 from common.data import DataSpec
 from common.pipeline import Frozen, Pipeline
 from common.sampling.model import CONDITIONS
@@ -19,6 +19,7 @@ from input_pipeline import chains, opening
 
 def assumed_run(config: ConfigDict) -> Run:
     """Only a built-in source with a size of its own is opened. For the rest, the config implies the shapes."""
+    config = override(config, {"paths": "none"}) if "paths" in config else config  # the batches are images
     if not config.data.image_size:
         return Run(config, opening.open_dataset(config.data).spec)
     size, channels = sides(config.data.image_size), config.data.channels or 3

@@ -33,6 +33,11 @@ def described(config: ConfigDict, given: Collection[str], earlier: Run | None, r
     or_data = "or train on images with --config.data.source=PATH."
     require(not earlier.data.captioned, "A text model's paths need captions. Give images with them as data.source.")
     require(conversion.trains_jumps(config), f"The objective {config.objective} has no jumps. Leave it out, {or_data}")
+    bent = earlier.config.top_noise or is_asked(earlier.config)
+    message = (
+        f"{config.init_from} has left its ODE for jumps. Raise its --config.steps, convert the original, {or_data}"
+    )
+    require(resumed or not bent, message)
     for field in "repa", "model_guidance":
         require(config[field] == "none", f"{field} needs data. Leave it out, {or_data}")
     require(not config.evaluate_every, f"There are no images to score against. Leave out evaluate_every, {or_data}")
@@ -47,7 +52,8 @@ def described(config: ConfigDict, given: Collection[str], earlier: Run | None, r
         fields["condition_dropout"] = 0.0
     paths, (name, args, kwargs) = choose(PATHS, config.paths, "paths"), parse(config.paths, "paths")
     assert paths
-    require(paths.guidance in (0, 1) or earlier.guidable, "This model cannot be guided. Leave out the paths' guidance.")
+    possible = resumed or paths.guidance in (0, 1) or earlier.guidable
+    require(possible, "This model cannot be guided. Leave out the paths' guidance.")
     if not paths.guidance:
         stored = choose(PATHS, earlier.config.paths, "paths") if resumed else None
         guidance = float(stored.guidance if stored else earlier.guidance)
@@ -63,7 +69,7 @@ def job(trainer: Trainer, folder: epath.Path, inherited: loop.Inherited) -> loop
     pipeline.chosen_sampling()
     message = f"{folder} has lost its {TEACHER}. Restore it, or use a new workdir."
     require(not resumed or (folder / TEACHER).exists(), message)
-    teacher = (read_tensors(folder / TEACHER) if resumed else inherited()) or {}
+    teacher: dict = (read_tensors(folder / TEACHER) if resumed else inherited()) or {}
 
     def keep_teacher() -> None:
         if not resumed:
@@ -75,4 +81,5 @@ def job(trainer: Trainer, folder: epath.Path, inherited: loop.Inherited) -> loop
 
     batches = functools.partial(path_batches.batches, pipeline, teacher, trainer.layout.mesh)
     preview = requests.previewed(pipeline.run, None)
-    return loop.Job(trainer, folder, batches, preview, lambda model: {}, lambda: teacher, keep_teacher, announce)
+    slow = path_batches.pool_size(pipeline)
+    return loop.Job(trainer, folder, batches, preview, lambda model: {}, lambda: teacher, keep_teacher, announce, slow)

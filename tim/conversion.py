@@ -10,7 +10,7 @@ from common.pretrained.autoencoders import AUTOENCODERS
 from common.storage.workdir import Run
 from tim.losses import Method
 from tim.objectives import OBJECTIVES
-from tim.outputs import OUTPUTS
+from tim.outputs import OUTPUTS, gains
 
 LARGEST_GAIN = 20.0  # of the network's errors, on their way into a one-call image
 TOP_ON_PATHS, TOP_ON_DATA = 6.0, 20.0  # for 32 px. On data, a lower top changes more of what the model has learnt.
@@ -50,5 +50,4 @@ def fitted(run: Run, earlier: Run | None) -> Run:
 def gain(config: ConfigDict) -> float:
     """How far the estimate of the image moves with the network's output, at the top of the transport."""
     transport, output = Method.of(config).transport, choose(OUTPUTS, config.output, "output")
-    t, zero = jnp.full(1, transport.clock.high, float), jnp.zeros((1, 1))
-    return abs(transport.data_and_noise(zero, output(transport, zero + 1, zero, t), t)[0].item())
+    return gains(transport, output, jnp.full(1, transport.clock.high, float))[1].item()

@@ -57,5 +57,17 @@ def as_transition(network: WithFeatures, transport: Transport, output: Output) -
     return f
 
 
+def gains(transport: Transport, output: Output, t: PerRow) -> tuple[PerRow, PerRow]:
+    """How far f, and the image that it implies, move with the network's output.
+
+    >>> from tim.transports import TRANSPORTS
+    >>> [x.item() for x in gains(TRANSPORTS["ve"](), direct(), jnp.full(1, 50.0))]
+    [1.0, 50.0]
+    """
+    zero = jnp.zeros((len(t), 1))
+    change = jax.jvp(lambda raw: output(transport, raw, zero, t), (zero,), (zero + 1,))[1]
+    return abs(change[:, 0]), abs(transport.data_and_noise(zero, change, t)[0][:, 0])
+
+
 def without_features(network: WithFeatures) -> Transition:
     return lambda *inputs: network(*inputs)[0]

@@ -11,11 +11,13 @@ from jax import Array
 
 from common.arrays import Images, Keys, PerRow, per_row, row_mean, split_rows, uniform_rows
 from common.choices import Table
+from common.data import Batch
 from common.errors import require
 from common.terms import Loss
 from tim import samplers
 from tim.derivatives import WithFeatures
 from tim.interpolation import cubic
+from tim.outputs import Output, as_transition, gains
 from tim.transports import Transport, mix
 
 MOST_STEPS = 32  # that the drawn jumps are steps of
@@ -24,8 +26,8 @@ SMALL_ERROR = 1e-3  # below which the loss turns from a norm into a square
 
 @dataclasses.dataclass(frozen=True)
 class OwnPaths:
-    """Each path is `multistep(order=3)` in `calls` calls. It gives every jump of the samplers of `steps` steps, and `others`
-    drawn from those of up to 32. Each jump is trained on `passes` times.
+    """Each path is `multistep(order=3)` in `calls` calls. It gives every jump of the samplers of `steps` steps,
+    and `others` drawn from those of up to 32. Each jump is trained on `passes` times.
     """
 
     calls: int = 10
@@ -109,17 +111,17 @@ def solve(transport: Transport, f: samplers.Field, noise: Images, keys: Keys, ca
     return Path(transport, tau, kept["x"] / per_row(scale, kept["x"]), kept["velocity"])
 
 
-def loss(transport: Transport, network: WithFeatures, rows: dict[str, Array], condition: object) -> Loss:
-    """The mean norm of f's error, so that short jumps pull as hard as long ones. `rows` are of `examples`."""
+def loss(transport: Transport, output: Output, network: WithFeatures, rows: Batch, condition: object) -> Loss:
+    """The mean norm of the error in the network's output, so that each jump pulls as hard. `rows` are `examples`."""
     x_t, t, r, target = (rows[name] for name in ("x_t", "t", "r", "f"))
-    f, features = network(x_t, t, r, condition)
-    error = row_mean((f - target) ** 2)
+    f, features = as_transition(network, transport, output)(x_t, t, r, condition)
+    error, (f_gain, image_gain) = row_mean((f - target) ** 2), gains(transport, output, t)
     estimate, image = (transport.data_and_noise(x_t, value, t)[0] for value in (f, target))
     # An error in ε is σ / α times larger in the estimate. Unscaled, a term would teach little but the first jump.
-    now, fixed = transport.at(t), jax.lax.stop_gradient(estimate)
-    estimate = fixed + (estimate - fixed) / per_row(jnp.maximum(abs(now.sigma / now.determinant), 1), f)
-    times = transport.clock.unit(t), transport.clock.unit(r)
-    return Loss(jnp.sqrt(error + SMALL_ERROR**2).mean(), {"loss": error.mean()}, features, estimate, image, *times)
+    fixed = jax.lax.stop_gradient(estimate)
+    estimate = fixed + (estimate - fixed) / per_row(jnp.maximum(image_gain, 1), f)
+    value = jnp.sqrt(error / f_gain**2 + SMALL_ERROR**2).mean()
+    return Loss(value, {"loss": error.mean()}, features, estimate, image, *map(transport.clock.unit, (t, r)))
 
 
 PATHS = Table[OwnPaths | None]({"none": lambda: None, "own": OwnPaths})

@@ -87,9 +87,9 @@ class TimPipeline(Pipeline):
         config = self.run.config
         latent_keys, dropout_keys, loss_keys, network_keys = split_rows(keys, 4)
         if "x_t" in batch:
-            transport = self.transport(self.training_shape[:2])
-            network = as_transition(networks.as_function(self.blueprint, params), transport, self.output)
-            return own_paths.loss(transport, network, batch, self._condition(batch)._replace(keys=network_keys))
+            transport, network = self.transport(self.training_shape[:2]), networks.as_function(self.blueprint, params)
+            condition = self._condition(batch)._replace(keys=network_keys)
+            return own_paths.loss(transport, self.output, network, batch, condition)
         x = self._data(batch, latent_keys, context.frozen)
         transport, null = self.transport(x.shape[1:3]), self._no_condition(context.frozen, batch, len(x))
         dropped = uniform_rows(dropout_keys) < config.condition_dropout

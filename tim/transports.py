@@ -117,9 +117,9 @@ class Transport:
         return Transport(self.formula, dataclasses.replace(self.clock, shift=shift))
 
     def below(self, noise: float, root: float = 4.0) -> "Transport":
-        """The same coefficients, on a clock that ends where σ / α is `noise`, and is even in its `root`, as EDM's is in the seventh.
+        """The same coefficients, on a clock that ends where σ / α is `noise`, and is even in that level's `root`.
 
-        An infinite root is the logarithm.
+        EDM's root is 7. An infinite one is the logarithm.
 
         >>> clock = on_unit_clock(lambda t: (1 - t, t, -1, 1)).below(3.0).clock
         >>> round(clock.high, 3), clock.whole.high

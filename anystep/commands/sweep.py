@@ -10,7 +10,7 @@ import jax
 from etils import epath
 from ml_collections import ConfigDict
 
-from anystep import data, runs
+from anystep import data, runs, without_data
 from anystep.commands import compare, evaluate, export, train
 from common.config import override, run_file
 from common.devices.hosts import barrier
@@ -42,6 +42,8 @@ def run(
         folder: inheriting(override(config, changes), {*overrides, *changes}, folder)
         for folder, changes in planned.items()
     }
+    message = "A sweep scores its runs against their data, and this one has none. Set --config.data.source=PATH."
+    require(not any(map(without_data.is_asked, configs.values())), message)
     trained: dict[str, epath.Path] = {}
     for number, (folder, variant) in enumerate(configs.items(), 1):
         log.info("Run %d of %d: %s", number, len(configs), folder)
@@ -49,7 +51,8 @@ def run(
         # Variants that differ only in how they sample share one training.
         first = trained.setdefault(repr({k: v for k, v in variant.to_dict().items() if k not in sampling}), folder)
         if first == folder:
-            if status := train.run(variant, dict.fromkeys(variant), str(folder), accept_changed_data):
+            settled = dict.fromkeys([*variant, "data.image_size", "data.channels"])
+            if status := train.run(variant, settled, str(folder), accept_changed_data):
                 return status
         elif not (folder / "config.json").exists():
             export.run(str(first), sampling, str(folder))

@@ -74,7 +74,8 @@ def _suited(config: ConfigDict, given: Collection[str], earlier: Run, resumed: b
     # Only the importers set this, and it is handed down with the weights.
     imported = parse(parent.network, "network").kwargs.get("interval_scale", 1) != 1
     fields: dict[str, object] = dict(GENTLE) if imported else {}
-    if imported or parent.pipeline != config.pipeline or (resumed and config.pipeline == "bridge"):
+    converted = config.get("paths", "none") != "none"
+    if imported or converted or parent.pipeline != config.pipeline or (resumed and config.pipeline == "bridge"):
         fields["data.image_size"] = data.height if data.height == data.width else (data.height, data.width)
         fields["data.channels"] = data.channels if parent.get("autoencoder", "none") == "none" else 0
     usual = FOLDER_CONFIGS[config.pipeline].get_config()

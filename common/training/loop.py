@@ -51,6 +51,7 @@ class Job(NamedTuple):
     inherited: Inherited
     record_data: Callable[[], None]
     announce: Callable[[], None]  # called last, so that a refusal stays one line
+    slow_steps: int = 0  # at the start, which the forecast leaves out
 
 
 def train(job: Job) -> int:
@@ -99,7 +100,7 @@ class _Loop:
         save = self._every(config.checkpoint_every, self._save)
         # These come after the save, so that their failure loses no training.
         looks = self._every(config.evaluate_every, self._evaluate), self._every(config.sample_every, self._preview)
-        forecast = Forecast(start, config.steps)
+        forecast = Forecast(start + self.job.slow_steps, config.steps)
         with self._prefetched(start) as batches, _bar(start, config.steps) as bar, self._profiling() as profile:
             for step in range(start + 1, config.steps + 1):
                 asked = time.perf_counter()

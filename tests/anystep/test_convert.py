@@ -4,8 +4,11 @@ import shutil
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import tim
+from anystep import synthetic
+from anystep.runs import build, read_config
 from tests import runs
 from tests.test_devices import assert_same_run, two_hosts
 
@@ -55,6 +58,7 @@ def test_its_jumps_come_near_the_models_many_steps(anystep, parent, tmp_path):
 
 def test_it_resumes_exactly_without_its_parent(anystep, parent, tmp_path):
     copy, fields = shutil.copytree(parent, tmp_path / "parent"), {"schedule": "constant", "paths": "own(3, (1,), 1, 1)"}
+    fields["condition_dropout"] = 0.0  # so that it cannot itself be guided, as its paths are
     assert anystep(*converting(copy, tmp_path / "whole", steps=40, **fields)) == 0
     assert anystep(*converting(copy, tmp_path / "parts", steps=21, **fields)) == 0
     shutil.rmtree(copy)
@@ -71,11 +75,21 @@ def test_two_sharded_hosts_give_the_same_run(anystep, parent, tmp_path):
     assert_same_run(tmp_path / "two", tmp_path / "one", 1e-2)
 
 
-def test_it_goes_on_with_data(anystep, parent, tmp_path):
+def test_it_goes_on_with_data_alone(anystep, parent, tmp_path, capsys):
     assert anystep(*converting(parent, tmp_path / "paths")) == 0
-    assert anystep(*converting(tmp_path / "paths", tmp_path / "data", data__source="digits")) == 0
+    assert anystep(*converting(tmp_path / "paths", tmp_path / "again")) == 2
+    assert "convert the original" in capsys.readouterr().err
+    (tmp_path / "photos").mkdir()
+    for number, image in enumerate(np.random.default_rng(0).integers(256, size=(20, 12, 12, 3), dtype=np.uint8)):
+        Image.fromarray(image).save(tmp_path / "photos" / f"{number}.png")
+    assert anystep(*converting(tmp_path / "paths", tmp_path / "data", data__source=tmp_path / "photos")) == 0
     assert np.isfinite(runs.losses(tmp_path / "data", "derivative_norm")).all()
     assert tim.load(tmp_path / "data").run.config.top_noise == tim.load(tmp_path / "paths").run.config.top_noise
+
+
+def test_made_up_batches_take_the_loss_on_data():
+    pipeline = build(synthetic.assumed_run(read_config("tim_convert", {"data.image_size": 32})))
+    assert (pipeline.period, pipeline.terms) == (4, {})
 
 
 @pytest.mark.parametrize(
