@@ -19,6 +19,8 @@ SWEEPS = {"tim_digits": "derivative transport weighting", "bridge_digits": "gamm
 @pytest.mark.parametrize("name", NAMES)
 def test_a_config_builds(name):
     size = {"data.image_size": 28, "data.channels": 1} if "fashion" in name else {}  # so that its files are not needed
+    if name in ("tim_convert", "dit_released", "sit_released", "repa_released"):  # whose weights give the size
+        size = {"data.image_size": 256}
     run = synthetic.assumed_run(read_config(name, size))
     pipeline = Trainer(build(run)).pipeline
     assert pipeline.chosen_sampling().calls(5) == 5
