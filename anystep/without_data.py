@@ -50,14 +50,14 @@ def described(config: ConfigDict, given: Collection[str], earlier: Run | None, r
     fields = {name: earlier.config[name] for name in FROM_PARENT if name not in given}
     if not earlier.guidable:
         fields["condition_dropout"] = 0.0
-    paths, (name, args, kwargs) = choose(PATHS, config.paths, "paths"), parse(config.paths, "paths")
+    paths, choice = choose(PATHS, config.paths, "paths"), parse(config.paths, "paths")
     assert paths
     possible = resumed or paths.guidance in (0, 1) or earlier.guidable
     require(possible, "This model cannot be guided. Leave out the paths' guidance.")
     if not paths.guidance:
         stored = choose(PATHS, earlier.config.paths, "paths") if resumed else None
         guidance = float(stored.guidance if stored else earlier.guidance)
-        fields["paths"] = str(parse(name, "paths")._replace(args=args, kwargs=kwargs | {"guidance": guidance}))
+        fields["paths"] = str(choice._replace(kwargs=choice.kwargs | {"guidance": guidance}))
     return conversion.fitted(Run(config, earlier.data).with_fields(**fields), earlier)
 
 

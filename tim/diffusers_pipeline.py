@@ -10,6 +10,7 @@ from common.choices import Choice
 from common.config import override, sides
 from common.data import DataSpec
 from common.errors import at_most, require
+from common.networks.layers import INTERVAL_SPAN
 from common.pretrained import hub
 from common.storage.files import read_object
 from common.storage.weights import read_tensors
@@ -20,7 +21,6 @@ from tim.pipeline import TimPipeline
 
 INDEX = "model_index.json"
 WEIGHTS = [f"diffusion_pytorch_model{variant}.{kind}" for variant in ("", ".fp16") for kind in ("safetensors", "bin")]
-INTERVAL_SPAN = 20  # what the embedder of t − r sees of the longest jump
 # They differ in how they sample. Each stands for a model that was trained on the steps of its βs.
 _SCHEDULERS = """DDPM DDPMParallel DDIM DDIMParallel PNDM DEISMultistep DPMSolverMultistep DPMSolverSinglestep
 DPMSolverSDE UniPCMultistep SASolver EulerDiscrete EulerAncestralDiscrete HeunDiscrete KDPM2Discrete

@@ -17,7 +17,7 @@ from common.config import override, sides
 from common.data import DataSpec
 from common.errors import UserError, require
 from common.log import log
-from common.networks.layers import silent_embedder, sinusoids
+from common.networks.layers import INTERVAL_SPAN, silent_embedder, sinusoids
 from common.pretrained.autoencoders import AUTOENCODERS
 from common.storage.torch_files import Checkpoint
 from common.storage.weights import Tensors, from_torch, renamer, shape_of
@@ -32,7 +32,6 @@ type Args = Mapping[str, object]  # the flags of the training run, where the fil
 CONFIGS = {"DiT": dit_released, "SiT": sit_released, "REPA": repa_released}
 HEADS = {384: 6, 768: 12, 1024: 16, 1152: 16}  # by the width of S, B, L and XL
 COMPUTED = {"path_type": ("linear",), "prediction": ("velocity", "v")}  # what the args may say
-INTERVAL_SPAN = 20.0  # of the interval embedder's input, over the whole range of time
 
 _torch_name = renamer(
     (r"^stem\.", "x_embedder.proj."),

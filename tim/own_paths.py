@@ -38,7 +38,9 @@ class OwnPaths:
     perceptual: float = 1.0  # the weight of LPIPS, for pixels
 
     def __post_init__(self) -> None:
-        counts = isinstance(self.steps, tuple | list) and all(type(n) is int and 0 < n <= 32 for n in self.steps)
+        counts = isinstance(self.steps, tuple | list) and all(
+            type(n) is int and 0 < n <= MOST_STEPS for n in self.steps
+        )
         require(counts, f"The steps of paths are a tuple of counts up to {MOST_STEPS}, such as (1, 2, 4).")
         valid = 2 <= self.calls <= 1000 and 0 <= self.others <= MOST_STEPS and self.passes > 0 and self.jumps
         require(valid, f"paths needs 2 to 1,000 calls, up to {MOST_STEPS} others, and a jump and a pass at least.")

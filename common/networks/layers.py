@@ -23,6 +23,8 @@ from common.networks.backend.norms import group_norm
 from common.networks.backend.norms import standardise as standardise
 from common.networks.backend.selection import on_cpu
 
+INTERVAL_SPAN = 20.0  # what an import's embedder of t − r sees of the longest jump
+
 xavier = nnx.initializers.xavier_uniform()
 zeros = nnx.initializers.zeros_init()
 
